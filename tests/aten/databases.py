@@ -10,8 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.tensors import HALVES
+
 EVERYTHING = os.environ.get("ALL_OPS", "").strip().lower() not in ("", "0", "false", "no")
-HALVES = (torch.float16, torch.bfloat16)
 
 
 def sample_of(items, count, count_for_everything=None):

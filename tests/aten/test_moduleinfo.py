@@ -9,7 +9,6 @@ from torch.testing._internal.common_modules import module_db
 
 import torch_npu
 from tests.aten.databases import (
-    HALVES,
     assert_matches,
     assert_same_kind,
     copy_to,
@@ -17,6 +16,7 @@ from tests.aten.databases import (
     gradients,
     sample_of,
 )
+from tests.tensors import HALVES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -9,7 +9,6 @@ from torch.utils._pytree import tree_map_only
 
 import torch_npu
 from tests.aten.databases import (
-    HALVES,
     assert_matches,
     assert_same_kind,
     copy_to,
@@ -18,6 +17,7 @@ from tests.aten.databases import (
     sample_of,
     tensors_in,
 )
+from tests.tensors import HALVES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

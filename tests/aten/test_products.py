@@ -3,14 +3,11 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from tests.aten.databases import HALVES, gradients
+from tests.aten.databases import gradients
+from tests.tensors import HALVES, whole_numbers
 from torch_npu._aten import wide
 
 aten = torch.ops.aten
-
-
-def whole_numbers(*shape, dtype=torch.half):
-    return torch.randint(-20, 21, shape).to(dtype)
 
 
 @pytest.mark.parametrize("rows", [1, 600])

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.tensors import HALVES, whole_numbers
 from torch_npu._aten import wide
 
 SHAPES = [
@@ -21,15 +22,10 @@ def small_tiles(monkeypatch):
     monkeypatch.setattr(wide, "_TILE_ELEMENTS", 1)
 
 
-def whole_numbers(shape, dtype):
-    """Their products sum exactly in float32, and not in half precision."""
-    return torch.randint(-20, 21, shape).to(dtype)
-
-
-@pytest.mark.parametrize("dtype", wide.HALVES)
+@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(("left", "right"), SHAPES)
 def test_matmul_rounds_once(left, right, dtype):
-    a, b = whole_numbers(left, dtype), whole_numbers(right, dtype)
+    a, b = whole_numbers(*left, dtype=dtype), whole_numbers(*right, dtype=dtype)
     exact = a.double() @ b.double()
     for weight in (b, b.mT.contiguous().mT if b.dim() > 1 else b):
         assert torch.equal(wide.matmul(a, weight), exact.to(dtype))
@@ -44,7 +40,7 @@ def test_matmul_sees_writes_that_skip_the_version_counter():
 
 
 def test_tiled_matmul_has_gradients():
-    a, b = whole_numbers((3, 4), torch.half).requires_grad_(), whole_numbers((4, 600), torch.half).requires_grad_()
+    a, b = whole_numbers(3, 4).requires_grad_(), whole_numbers(4, 600).requires_grad_()
     wide.matmul(a, b).sum().backward()
     assert torch.equal(a.grad, b.sum(1).expand(3, 4))
     assert torch.equal(b.grad, a.sum(0)[:, None].expand(4, 600))

@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from tests.card.rules.support import npu
+from tests.tensors import npu
 from torch_npu import emu
 from torch_npu._card.callbacks import Callbacks
 

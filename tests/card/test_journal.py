@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import torch_npu
-from tests.card.rules.support import found, npu, reporting
+from tests.findings import found, reporting
+from tests.tensors import npu
 from torch_npu._card import findings, journal, runtime
 
 

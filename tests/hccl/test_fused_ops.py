@@ -12,8 +12,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_npu
 from examples import expert_parallel
+from tests.findings import observing, refusals
 from tests.hccl.ranks import SIZE, backend_of, on_every_rank, same
-from torch_npu._card import findings, runtime
+from torch_npu._card import runtime
 
 COMMUNICATING = [
     f"npu::{name}"
@@ -68,11 +69,10 @@ def powers_of_two(*shape):
 @contextlib.contextmanager
 def despite_too_few_ranks(chip):
     """For ops that the card runs only on more than four ranks. That must be the only refusal."""
-    found = []
-    with runtime.emulating(chip), mock.patch.object(findings, "observer", found.append):
+    with runtime.emulating(chip), observing() as seen:
         yield
-    refusals = [finding.text for finding in found if finding.kind is findings.Kind.REFUSED]
-    assert refusals and all("ep_world_size must be" in text for text in refusals), refusals
+    texts = [finding.text for finding in refusals(seen)]
+    assert texts and all("ep_world_size must be" in text for text in texts), texts
 
 
 @on_every_rank

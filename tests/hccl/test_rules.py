@@ -1,6 +1,5 @@
 """What the card refuses, and the group's own names and options."""
 
-import contextlib
 import datetime
 import os
 from unittest import mock
@@ -11,9 +10,9 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import torch_npu
+from tests.findings import observing, refusals
 from tests.hccl.ranks import SIZE, backend_of, on_every_rank, same, temporary_group
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu._card import findings
 from torch_npu._card.settings import SettingError
 
 
@@ -56,13 +55,6 @@ def refused_calls():
     yield lambda t: dist.reduce_scatter_tensor(t, t.repeat(SIZE)), ones(1, dtype=torch.uint8), text, 4
 
 
-@contextlib.contextmanager
-def reporting():
-    found = []
-    with mock.patch.object(findings, "observer", found.append):
-        yield found
-
-
 @on_every_rank
 def test_the_cards_refusals_raise_and_lose_nothing(rank):
     for call, tensor, pattern, _ in refused_calls():
@@ -75,10 +67,10 @@ def test_the_cards_refusals_raise_and_lose_nothing(rank):
 @on_every_rank
 def test_a_porting_report_gets_each_refusal_once_and_the_program_goes_on(rank):
     for call, tensor, pattern, expected in refused_calls():
-        with reporting() as found:
+        with observing() as seen:
             call(tensor)
-        refusals = {finding.text.partition("\n")[0] for finding in found if finding.kind is findings.Kind.REFUSED}
-        assert len(refusals) == 1 and pattern.partition("\n")[0] in refusals.pop(), (pattern, found)
+        texts = {finding.text.partition("\n")[0] for finding in refusals(seen)}
+        assert len(texts) == 1 and pattern.partition("\n")[0] in texts.pop(), (pattern, seen)
         assert (tensor.cpu() == expected).all()
 
 
@@ -108,9 +100,9 @@ def test_calls_without_a_meaning(rank):
 @on_every_rank
 def test_ranks_that_share_a_device_are_reported(rank):
     for device, reported in ((rank, False), (0, True)):
-        with temporary_group() as group, reporting() as found:
+        with temporary_group() as group, observing() as seen:
             dist.all_reduce(torch.ones(1, device=f"npu:{device}"), group=group)
-        assert any("same device" in finding.text for finding in found) == reported
+        assert any("same device" in finding.text for finding in seen) == reported
 
 
 @on_every_rank

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from torch_npu._card import findings, runtime
+from tests.findings import differences, observing
+from torch_npu._card import runtime
 
 amp = torch.npu.amp
 
@@ -74,11 +75,10 @@ def test_a_chip_that_saturates_finds_overflow_by_its_flag():
     assert history == [(0, True), (-3, False)]
 
 
-def test_the_scaler_is_not_reported_for_float64(monkeypatch):
-    found = []
-    monkeypatch.setattr(findings, "observer", found.append)
-    assert step(amp.GradScaler(), 3.0) == [-3]
-    assert findings.Kind.DIFFERENCE not in {finding.kind for finding in found}
+def test_the_scaler_is_not_reported_for_float64():
+    with observing() as seen:
+        assert step(amp.GradScaler(), 3.0) == [-3]
+    assert not differences(seen)
 
 
 def test_a_fused_optimizer_skips_after_the_overflow_of_another():

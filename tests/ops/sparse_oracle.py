@@ -2,10 +2,7 @@
 
 import torch
 
-
-def ints(*numbers):
-    return torch.tensor(numbers, dtype=torch.int32)
-
+from tests.tensors import ints
 
 TABLE = torch.tensor([[3, 0, -1], [4, 1, 2], [-1, -1, -1]], dtype=torch.int32)
 

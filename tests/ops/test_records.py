@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import tests.ops.records  # noqa: F401
 from tests.hccl.test_fused_ops import COMMUNICATING
 from tests.ops.record import RECORDS, OnHost
+from tests.tensors import as_bytes
 from torch_npu._card import runtime
 from torch_npu._core.dispatch import find_op
 from torch_npu._ops.registry import REGISTRY
@@ -76,10 +77,6 @@ def test_values(name):
         for got, want in zip(tree_leaves((args, kwargs)), tree_leaves((cpu_args, cpu_kwargs)), strict=True):
             if isinstance(want, torch.Tensor) and not torch.equal(as_bytes(got), as_bytes(want)):
                 assert_same(got, want, call, record.compare)
-
-
-def as_bytes(tensor):
-    return tensor.cpu().reshape(-1).contiguous().view(torch.uint8)
 
 
 @each_op

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import torch_npu
+from tests.findings import differences, observing
 from tests.ops.records.rotary import rotary_mul, rotary_mul_samples
-from torch_npu._card import findings, runtime
+from torch_npu._card import runtime
 
 
 def test_the_gradient_with_constant_angles():
@@ -35,11 +36,10 @@ def test_apply_rotary_pos_emb_returns_the_views_it_was_given():
 
 
 def test_a_second_table_is_reported(monkeypatch):
-    seen = []
-    monkeypatch.setattr(findings, "observer", seen.append)
     monkeypatch.setattr("torch_npu._ops.rotary.positions._first_table", {})
     first, second = torch.rand(2, 4, 8, device="npu")
-    for table in (first, first.clone(), second):
-        query, key = torch.ones(2, 1, 8, device="npu")
-        torch_npu._npu_rotary_embedding(torch.tensor([1], device="npu"), query, key, 8, table, True)
-    assert [finding.op for finding in seen if finding.kind is findings.Kind.DIFFERENCE] == ["_npu_rotary_embedding"]
+    with observing() as seen:
+        for table in (first, first.clone(), second):
+            query, key = torch.ones(2, 1, 8, device="npu")
+            torch_npu._npu_rotary_embedding(torch.tensor([1], device="npu"), query, key, 8, table, True)
+    assert [finding.op for finding in differences(seen)] == ["_npu_rotary_embedding"]

@@ -5,8 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from torch_npu._card import findings
-from torch_npu._card.settings import RulesMode
 
 
 @pytest.mark.parametrize("amsgrad", [False, True])
@@ -19,7 +17,7 @@ def test_adam_w_follows_pytorch_and_updates_a_flat_buffer(amsgrad):
         reference.grad = torch.randn(6)
         optimizer.step()
         scalars = 0.9**step, 0.5**step, 0.1, 0.2, 0.9, 0.5, 1e-8
-        with findings.using_mode(RulesMode.OFF):
+        with torch_npu.emu.rules("off"):
             results = torch_npu.npu_apply_adam_w(*scalars, reference.grad.npu(), peak, amsgrad, False, out=state)
         assert all(result is tensor for result, tensor in zip(results, state, strict=True))
         peak = peak.maximum(state[2])
@@ -38,5 +36,5 @@ def test_cross_entropy_with_every_option(reduction):
     expected = F.cross_entropy(x, target, weight, **options).reshape(-1)
     loss = torch_npu.npu_cross_entropy_loss(x.npu(), target.npu(), weight.npu(), **options)[0]
     torch.testing.assert_close(loss.cpu(), expected)
-    with findings.using_mode(RulesMode.OFF):  # the card has no backward for these
+    with torch_npu.emu.rules("off"):  # the card has no backward for these
         torch.testing.assert_close(torch.autograd.grad(loss.sum(), x), torch.autograd.grad(expected.sum(), x))

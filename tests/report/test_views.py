@@ -4,7 +4,8 @@ from html.parser import HTMLParser
 import pytest
 import torch
 
-from tests.card.rules.support import npu, reporting
+from tests.findings import reporting
+from tests.tensors import npu
 from torch_npu._report import page, terminal
 
 HOSTILE = "[bold]<script>alert(1)</script>&amp;\x1b[2J\udcff模型"

@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.card.rules.support import found, npu, reporting
+from tests.findings import found, reporting
+from tests.tensors import npu
 from torch_npu._card import errors
 
 _library = torch.library.Library("vision_for_test", "DEF")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_npu
-from tests.card.rules.support import npu
+from tests.tensors import npu
 from torch_npu._card import runtime
 from torch_npu._card.rules import dtypes, kernel_checks, upstream
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import torch_npu
-from tests.card.rules.support import found, reporting
+from tests.findings import found, reporting
 from torch_npu._card import runtime
 from torch_npu._card.rules import saturation
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from tests.card.rules.support import found, npu, reporting
+from tests.findings import found, reporting
+from tests.tensors import npu
 
 
 @pytest.mark.parametrize(("lengths", "difference_count"), [([3, 1], 1), ([3, 3], 0)])

@@ -2,13 +2,14 @@ import pytest
 import torch
 
 import torch_npu
+from tests.findings import differences, observing
 from tests.ops import test_records
 from tests.ops.attention.test_engine import LargestTensor
 from tests.ops.records.block_sparse_attention import block_call
 from tests.ops.records.lightning_indexer import indexer_call
 from tests.ops.records.sparse_attention import attention_call
-from tests.ops.sparse_oracle import altered, ints
-from torch_npu._card import findings
+from tests.ops.sparse_oracle import altered
+from tests.tensors import ints
 from torch_npu._ops.sparse_attention import blocks, indexer, selected, sequences
 
 ATTEND, INDEX = torch_npu.npu_sparse_flash_attention, torch_npu.npu_lightning_indexer
@@ -92,11 +93,10 @@ def listing(*row):
         (torch_npu.npu_block_sparse_attention, lambda: block_call(softmax_lse_flag=0), "reads softmax_lse"),
     ],
 )
-def test_doubtful_calls_are_reported(op, call, text, monkeypatch):
-    found = []
-    monkeypatch.setattr(findings, "observer", found.append)
-    run(op, call())[0].sum().backward()
-    notes = {finding.text for finding in found if finding.kind is findings.Kind.DIFFERENCE}
+def test_doubtful_calls_are_reported(op, call, text):
+    with observing() as seen:
+        run(op, call())[0].sum().backward()
+    notes = {finding.text for finding in differences(seen)}
     assert [text in note for note in notes] == [True] * bool(text)
 
 

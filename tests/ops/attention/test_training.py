@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import torch_npu
+from tests.findings import differences, observing
 from tests.ops.attention_oracle import TRIANGLE, operands, softmax_attention
-from torch_npu._card import findings, runtime
+from torch_npu._card import runtime
 
 
 def on_npu(layout="BNSD", **sizes):
@@ -88,23 +89,18 @@ def test_ring_attention_rebuilds_the_whole_from_blocks_of_keys():
         ({"pre_tockens": 65536, "next_tockens": 65536}, None),
     ],
 )
-def test_what_the_card_does_silently_is_reported(options, text, monkeypatch):
+def test_what_the_card_does_silently_is_reported(options, text):
     inputs = on_npu()
     options = {name: value.npu() if name == "atten_mask" else value for name, value in options.items()}
-    found = []
-    monkeypatch.setattr(findings, "observer", found.append)
-    torch_npu.npu_fusion_attention(*inputs, 4, "BNSD", **options)
-    notes = [finding.text for finding in found if finding.kind is findings.Kind.DIFFERENCE]
-    assert [text in note for note in notes] == [True] * bool(text)
+    with observing() as seen:
+        torch_npu.npu_fusion_attention(*inputs, 4, "BNSD", **options)
+    assert [text in finding.text for finding in differences(seen)] == [True] * bool(text)
 
 
 def test_a_refused_mask_is_broadcast_when_the_rules_only_warn():
     inputs, mask = on_npu(), (torch.rand(2, 1, 1, 9) < 0.4).npu()
     expected = torch_npu.npu_fusion_attention(*inputs, 4, "BNSD", atten_mask=mask.expand(2, 1, 7, 9))[0]
-    with (
-        findings.using_mode(findings.RulesMode.WARN),
-        pytest.warns(findings.CardWarning, match="unsupported atten_mask"),
-    ):
+    with torch_npu.emu.rules("warn"), pytest.warns(torch_npu.emu.CardWarning, match="unsupported atten_mask"):
         assert torch.equal(torch_npu.npu_fusion_attention(*inputs, 4, "BNSD", atten_mask=mask)[0], expected)
 
 

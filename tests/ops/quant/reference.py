@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 import torch_npu
+from tests.tensors import as_bytes
 
 INT4, HIF8 = torch.quint4x2, torch_npu.hifloat8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -128,7 +129,7 @@ def mx_values(values, scale, axis):
 
 def same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(_bytes(actual), _bytes(expected))
+    assert torch.equal(as_bytes(actual), as_bytes(expected))
 
 
 def same_but_for_ties(actual, expected):
@@ -138,10 +139,6 @@ def same_but_for_ties(actual, expected):
         largest = expected.abs().max().item() if expected.numel() else 0
         return torch.testing.assert_close(actual, expected, rtol=rtol, atol=1e-5 * largest)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert (_bytes(actual) != _bytes(expected)).sum() <= expected.numel() * expected.element_size() // 100
+    assert (as_bytes(actual) != as_bytes(expected)).sum() <= expected.numel() * expected.element_size() // 100
     if expected.dtype == torch.int8:
         assert ((actual.int() - expected).abs() <= 1).all()
-
-
-def _bytes(tensor):
-    return tensor.reshape(-1).view(torch.uint8)

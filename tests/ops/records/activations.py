@@ -3,7 +3,7 @@ import math
 import torch
 
 from tests.ops.record import Call, record
-from torch_npu._ops.checks import FLOATS
+from tests.tensors import FLOATS
 
 
 def pull_back(function, x, grad):

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from tests.ops.quant import reference
 from tests.ops.quant.reference import E2M1, E4M3, E5M2, E8M0, HIF8, INT4, load, random, scale_of
 from tests.ops.record import Call, record
+from tests.tensors import HALVES
 
-HALF = (torch.float16, torch.bfloat16)
 ENDS, COUNTS = torch.tensor([3, 3, 8, 10]), torch.tensor([3, 0, 5, 2])
 ROWS = {"group_type": 0, "split_item": 2, "group_list": ENDS}
 MX = {"scale_dtype": E8M0, "per_token_scale_dtype": E8M0}
@@ -128,7 +128,7 @@ def words(*shape, offset=None):
 
 
 def float_samples():
-    for dtype in (torch.float32, *HALF):
+    for dtype in (torch.float32, *HALVES):
         bias_dtype = dtype if dtype == torch.float16 else torch.float32
         x, stack = floats(dtype, (10, 16)), floats(dtype, (4, 16, 24))
         yield Call(x, stack, **ROWS)
@@ -168,7 +168,7 @@ def integer_samples():
 
 
 def weight_only_samples():
-    for dtype in HALF:
+    for dtype in HALVES:
         x = floats(dtype, (10, 64))
         bias = floats(dtype if dtype == torch.float16 else torch.float32, (4, 16))
         for stack, shape in (

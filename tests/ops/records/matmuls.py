@@ -3,7 +3,7 @@ import math
 import torch
 
 from tests.ops.record import Call, record
-from torch_npu._ops.checks import FLOATS, HALF
+from tests.tensors import FLOATS, HALVES
 
 
 def fused_matmul(x1, x2, *, bias=None, x3=None, fused_op_type=""):
@@ -98,7 +98,7 @@ record(
     "atb::_npu_matmul_add_fp32",
     samples=lambda: [
         Call(torch.randn(*batch, 9, 4, dtype=dtype), torch.randn(*batch, 9, 5, dtype=dtype), torch.randn(*batch, 4, 5))
-        for dtype in HALF
+        for dtype in HALVES
         for batch in ((), (2,))
     ],
     oracle=matmul_add,

@@ -1,8 +1,7 @@
 import torch
 
 from tests.ops.record import Call, record
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from tests.tensors import FLOATS
 
 
 def highest(values, count, among=None):

@@ -1,19 +1,14 @@
 import torch
 
 from tests.ops.record import Call, record
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-
-
-def int32(values):
-    return torch.tensor(values, dtype=torch.int32)
+from tests.tensors import FLOATS, ints
 
 
 def init_routing(x, row_idx, expert_idx, active_num):
     pairs = sorted(zip(expert_idx.flatten().tolist(), row_idx.flatten().tolist(), strict=True), key=lambda p: p[0])
     sources = [source for _, source in pairs]
     expanded = x[[source % len(x) for source in sources[: active_num * row_idx.shape[1]]]]
-    return expanded, int32([sources.index(row) for row in range(len(pairs))]), int32([expert for expert, _ in pairs])
+    return expanded, ints(*[sources.index(row) for row in range(len(pairs))]), ints(*[expert for expert, _ in pairs])
 
 
 def init_routing_call(dtype=torch.float32, active_num=6, row_idx=None):
@@ -34,11 +29,11 @@ record(
 )
 record(
     "npu::npu_moe_compute_expert_tokens",
-    samples=lambda: [Call(int32([0, 0, 2, 2, 2, 3, 6, 6]), 6), Call(int32([]), 3)],
-    oracle=lambda experts, count: int32([sum(e <= last for e in experts.tolist()) for last in range(count)]),
+    samples=lambda: [Call(ints(0, 0, 2, 2, 2, 3, 6, 6), 6), Call(ints(), 3)],
+    oracle=lambda experts, count: ints(*[sum(e <= last for e in experts.tolist()) for last in range(count)]),
     bad_inputs=lambda: [
-        (Call(int32([1, 0]), 2), "sorted_expert_for_source_row must be sorted"),
-        (Call(int32([0]), 2049), "num_expert must be at most 2048"),
+        (Call(ints(1, 0), 2), "sorted_expert_for_source_row must be sorted"),
+        (Call(ints(0), 2049), "num_expert must be at most 2048"),
         (Call(torch.tensor([0]), 2), "must have dtype int32"),
     ],
 )

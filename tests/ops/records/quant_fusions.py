@@ -7,12 +7,9 @@ import torch
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E1M2, E2M1, E4M3, E5M2, HIF8, INT4
 from tests.ops.record import Call, record
+from tests.tensors import half
 
 fusion_record = functools.partial(record, compare=ref.same_but_for_ties)
-
-
-def half(*shape):
-    return torch.randn(shape).half()
 
 
 def normalize(x, gamma, beta, epsilon):

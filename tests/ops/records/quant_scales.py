@@ -8,10 +8,7 @@ import torch
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E2M1, E4M3, E5M2, HIF8, INT4
 from tests.ops.record import Call, record
-
-
-def half(*shape):
-    return torch.randn(shape).half()
+from tests.tensors import half
 
 
 def quantize(x, scales, zero_points, dtype, axis=1, div_mode=True):

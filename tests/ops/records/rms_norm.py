@@ -1,7 +1,7 @@
 import torch
 
 from tests.ops.record import Call, record
-from torch_npu._ops.checks import FLOATS
+from tests.tensors import FLOATS
 
 
 def rms_norm(x, gamma, epsilon=1e-6):

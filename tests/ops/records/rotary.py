@@ -3,7 +3,7 @@ import itertools
 import torch
 
 from tests.ops.record import Call, record
-from torch_npu._ops.checks import FLOATS, HALF
+from tests.tensors import FLOATS, HALVES
 
 
 def pairs(size, mode):
@@ -115,7 +115,7 @@ record(
     "npu::npu_interleave_rope",
     samples=lambda: [
         Call(torch.randn(2, 3, 4, size, dtype=dtype), *angles(2, 1, length, size, dtype=dtype)).on(chip)
-        for dtype, length, size, chip in ((HALF[0], 4, 64, "A2"), (HALF[1], 1, 64, "A2"), (HALF[0], 4, 16, "950"))
+        for dtype, length, size, chip in ((HALVES[0], 4, 64, "A2"), (HALVES[1], 1, 64, "A2"), (HALVES[0], 4, 16, "950"))
     ],
     oracle=lambda x, cos, sin: rotated(x, cos, sin, "interleave-half"),
     bad_inputs=lambda: [
@@ -184,7 +184,7 @@ def rotary_embedding(positions, query, key, head_size, table, is_neox_style):
 
 
 def rotary_embedding_samples():
-    for dtype, is_neox_style in zip(HALF, (True, False), strict=True):
+    for dtype, is_neox_style in zip(HALVES, (True, False), strict=True):
         positions, query, key, table, size = by_position(dtype=dtype)
         yield Call(positions, query, key, size, table.float(), is_neox_style)
         yield Call(positions[None], query.view(1, 5, 2, size), key.view(1, 5, 1, size), size, table, is_neox_style)

@@ -3,7 +3,7 @@ import math
 import torch
 
 from tests.ops.record import Call, record
-from torch_npu._ops.checks import FLOATS
+from tests.tensors import FLOATS
 
 
 def top_k_top_p(logits, p=None, k=None):

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.record import Call, record
-from torch_npu._ops.checks import FLOATS
+from tests.tensors import FLOATS
 
 
 def state(*shape, dtype=torch.float32):

@@ -1,17 +1,29 @@
+"""What the card's rules find in a block of code, one by one or as a porting report."""
+
 import contextlib
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
-import torch
-
-from torch_npu._card import journal, runtime
+from torch_npu._card import findings, journal, runtime
 from torch_npu._report.gather import gather
 
 
-def npu(*shape, dtype=torch.float32):
-    """Filled on the CPU, so that any chip takes any dtype."""
-    return torch.arange(1, 1 + torch.Size(shape).numel()).remainder(7).view(shape).to(dtype).npu()
+@contextlib.contextmanager
+def observing():
+    """Gives a list that collects each finding. As under a report, refusals are not raised."""
+    seen = []
+    with mock.patch.object(findings, "observer", seen.append):
+        yield seen
+
+
+def refusals(seen):
+    return [finding for finding in seen if finding.kind is findings.Kind.REFUSED]
+
+
+def differences(seen):
+    return [finding for finding in seen if finding.kind is findings.Kind.DIFFERENCE]
 
 
 @contextlib.contextmanager

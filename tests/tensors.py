@@ -1,0 +1,28 @@
+"""Inputs that many tests share. The dtypes are listed here, so that a dtype the product loses is still tested."""
+
+import torch
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+
+
+def npu(*shape, dtype=torch.float32):
+    """Filled on the CPU, so that any chip takes any dtype."""
+    return torch.arange(1, 1 + torch.Size(shape).numel()).remainder(7).view(shape).to(dtype).npu()
+
+
+def half(*shape):
+    return torch.randn(shape).half()
+
+
+def ints(*numbers):
+    return torch.tensor(numbers, dtype=torch.int32)
+
+
+def whole_numbers(*shape, dtype=torch.float16):
+    """Their products sum exactly in float32, and not in half precision."""
+    return torch.randint(-20, 21, shape).to(dtype)
+
+
+def as_bytes(tensor):
+    return tensor.cpu().reshape(-1).contiguous().view(torch.uint8)
