@@ -7,9 +7,15 @@ for _name in ("NPU_EMU_SOC", "NPU_EMU_DEVICES", "NPU_EMU_MEMORY", "NPU_EMU_RULES
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
-import torch_npu  # noqa: E402, F401
+from torch_npu._card import runtime  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def ascend_950():
+    with runtime.emulating("950"):
+        yield

@@ -1,15 +1,7 @@
 import pytest
 import torch
 
-from torch_npu._card import runtime
-
 ROWS, DEPTH, COLUMNS = 6, 256, 16
-
-
-@pytest.fixture
-def ascend_950():
-    with runtime.emulating("Ascend950PR"):
-        yield
 
 
 def float8(*shape):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.hccl.ranks import LOOPBACK
+from tests.loopback import LOOPBACK
 from tests.process import run_python
 from torch_npu.contrib._renaming import as_hccl, as_npu
 

@@ -1,17 +1,15 @@
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.hccl.ranks import LOOPBACK
+from tests.loopback import LOOPBACK, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "accelerate_training.py"
 
 
 def test_the_launcher_finds_two_devices_and_matches_one_cpu_process():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2 --mixed_precision fp16"
     address = f"--main_process_ip 127.0.0.1 --main_process_port {port}"
     command = [sys.executable, *launch.split(), *address.split(), EXAMPLE]

@@ -1,18 +1,16 @@
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.hccl.ranks import LOOPBACK
+from tests.loopback import LOOPBACK, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda_script.py"
 
 
 def test_two_ranks_learn_the_same_weights():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     command = [sys.executable, *launch.split(), "--local-addr", "127.0.0.1", EXAMPLE]
     output = subprocess.check_output(command, env=os.environ | LOOPBACK, text=True, timeout=500)

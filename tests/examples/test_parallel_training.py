@@ -1,19 +1,17 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
-from tests.hccl.ranks import LOOPBACK
+from tests.loopback import LOOPBACK, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "parallel_training.py"
 
 
 def test_two_torchrun_nodes_match_one_cpu_process():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     launch = f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     with contextlib.ExitStack() as cleanup:
         nodes = []

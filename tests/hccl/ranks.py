@@ -14,8 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.loopback import LOOPBACK
+
 SIZE = 4
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo", "OMP_NUM_THREADS": "1"}
 _PATIENCE_SECONDS = 240
 _SLOW_IMPORTS = [
     "pytest",

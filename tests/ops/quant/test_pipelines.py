@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import torch_npu
-from torch_npu._card import runtime
 
 
 def relative_error(actual, expected):
@@ -15,12 +14,6 @@ def relative_error(actual, expected):
 def layer():
     x, weight = torch.randn(9, 160).bfloat16(), torch.randn(24, 160).bfloat16()
     return x.npu(), weight.npu(), x.float() @ weight.float().t()
-
-
-@pytest.fixture
-def ascend_950():
-    with runtime.emulating("950"):
-        yield
 
 
 @pytest.mark.parametrize(("kind", "error"), [(torch.int8, 0.015), (torch.quint4x2, 0.2)])
