@@ -1,9 +1,11 @@
 """The test record of a fused op. Modules in `records/` call `record` once for each op or overload."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.utils._pytree import tree_map
 
 RECORDS = {}
 
@@ -34,6 +36,26 @@ class Call:
 @dataclass
 class OnHost:
     tensor: torch.Tensor
+
+
+def arguments_on(device, call):
+    def move(value):
+        if isinstance(value, OnHost):
+            return value.tensor.clone()
+        return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
+
+    return tree_map(move, (call.args, call.kwargs))
+
+
+def altered(call, changes):
+    """A copy of `call`. Keys are the positions or names of arguments. A function is applied to the present value."""
+    args, kwargs = list(call.args), dict(call.kwargs)
+    for key, change in changes.items():
+        holder = args if isinstance(key, int) else kwargs
+        holder[key] = change(holder[key]) if callable(change) else change
+    result = copy.copy(call)
+    result.args, result.kwargs = tuple(args), kwargs
+    return result
 
 
 @dataclass

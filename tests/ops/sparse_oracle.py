@@ -61,13 +61,3 @@ def gradients(function, inputs, grad):
         wide = [x.detach().double().requires_grad_() for x in inputs]
         grads = torch.autograd.grad(function(*wide), wide, grad.double(), materialize_grads=True)
     return [g.to(x.dtype) for g, x in zip(grads, inputs, strict=True)]
-
-
-def altered(call, changes):
-    """Keys are the positions or names of arguments. A function is applied to the present value."""
-    args = list(call.args)
-    for key, change in changes.items():
-        holder = args if isinstance(key, int) else call.kwargs
-        holder[key] = change(holder[key]) if callable(change) else change
-    call.args = tuple(args)
-    return call

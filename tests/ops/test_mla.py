@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import torch_npu
-from tests.ops.records.mla import changed, early_call, norm_rope_call
-from tests.ops.test_records import arguments_on
+from tests.ops.record import altered, arguments_on
+from tests.ops.records.mla import early_call, norm_rope_call
 
 
 def test_prolog_v2_returns_the_caches_themselves():
@@ -23,7 +23,7 @@ def test_results_that_were_not_asked_for_hold_nan():
 
 def test_a_bad_second_cache_leaves_the_first_alone():
     call = norm_rope_call("PA_NZ")
-    args, kwargs = arguments_on("npu", changed(call, at6=call.args[6][:2]))
+    args, kwargs = arguments_on("npu", altered(call, {6: call.args[6][:2]}))
     with pytest.raises(RuntimeError, match="ckv_cache must have shape"):
         torch_npu.npu_kv_rmsnorm_rope_cache(*args, **kwargs)
     assert torch.equal(args[5].cpu(), call.args[5])

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 import tests.ops.records  # noqa: F401
 from tests.hccl.test_fused_ops import COMMUNICATING
-from tests.ops.record import RECORDS, OnHost
+from tests.ops.record import RECORDS, arguments_on
 from tests.tensors import as_bytes
 from torch_npu._card import runtime
 from torch_npu._core.dispatch import find_op
@@ -21,15 +21,6 @@ TOLERANCE = {
 }
 
 each_op = pytest.mark.parametrize("name", sorted(RECORDS))
-
-
-def arguments_on(device, call):
-    def move(value):
-        if isinstance(value, OnHost):
-            return value.tensor.clone()
-        return value.detach().to(device, copy=True) if isinstance(value, torch.Tensor) else value
-
-    return tree_map(move, (call.args, call.kwargs))
 
 
 def chip_for(name, call):

@@ -5,10 +5,10 @@ import torch_npu
 from tests.findings import differences, observing
 from tests.ops import test_records
 from tests.ops.attention.test_engine import LargestTensor
+from tests.ops.record import altered, arguments_on
 from tests.ops.records.block_sparse_attention import block_call
 from tests.ops.records.lightning_indexer import indexer_call
 from tests.ops.records.sparse_attention import attention_call
-from tests.ops.sparse_oracle import altered
 from tests.tensors import ints
 from torch_npu._ops.sparse_attention import blocks, indexer, selected, sequences
 
@@ -16,7 +16,7 @@ ATTEND, INDEX = torch_npu.npu_sparse_flash_attention, torch_npu.npu_lightning_in
 
 
 def run(op, call):
-    args, kwargs = test_records.arguments_on("npu", call)
+    args, kwargs = arguments_on("npu", call)
     return op(args[0].requires_grad_(), *args[1:], **kwargs)
 
 
@@ -47,13 +47,13 @@ def test_an_indexer_that_keeps_every_key_gives_causal_attention():
 
 
 def test_a_cache_may_have_gaps_between_its_blocks():
-    (query, key, *rest), options = test_records.arguments_on("npu", attention_call("paged"))
+    (query, key, *rest), options = arguments_on("npu", attention_call("paged"))
     spread = torch.stack([key, torch.full_like(key, torch.nan)], 1)[:, 0]
     assert torch.equal(ATTEND(query, spread, spread, *rest[1:], **options)[0], ATTEND(query, key, *rest, **options)[0])
 
 
 def test_the_indexers_backward_compiles():
-    args, options = test_records.arguments_on("npu", indexer_call(sparse_count=6, return_value=True))
+    args, options = arguments_on("npu", indexer_call(sparse_count=6, return_value=True))
     inputs = [x.requires_grad_() for x in args]
 
     def loss(*inputs):

@@ -3,8 +3,8 @@ import math
 import torch
 
 from tests.ops.attention_oracle import from_bnsd, operands, softmax_attention, to_bnsd
-from tests.ops.record import Call, record
-from tests.ops.sparse_oracle import altered, gradients
+from tests.ops.record import Call, altered, record
+from tests.ops.sparse_oracle import gradients
 
 DESCRIPTION = (
     "actual_seq_lengths",

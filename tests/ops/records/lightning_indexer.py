@@ -2,9 +2,9 @@ import torch
 
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E4M3, HIF8
-from tests.ops.record import Call, record
+from tests.ops.record import Call, altered, record
 from tests.ops.records.sparse_attention import attention_call, sparse_attention
-from tests.ops.sparse_oracle import CASES, altered, each_query, gradients, listed, random_indices, rows
+from tests.ops.sparse_oracle import CASES, each_query, gradients, listed, random_indices, rows
 
 DESCRIPTION = "layout_query", "layout_key", "actual_seq_lengths_query", "actual_seq_lengths_key", "block_table"
 

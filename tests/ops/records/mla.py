@@ -5,7 +5,7 @@ import torch
 
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E4M3, E8M0, HIF8
-from tests.ops.record import Call, record
+from tests.ops.record import Call, altered, record
 
 BF16 = torch.bfloat16
 
@@ -39,12 +39,6 @@ def put(cache, rows, places, nz):
             cache[block].view(-1)[offsets] = row
         elif block >= 0:
             cache[block, place, 0] = row
-
-
-def changed(call, **changes):
-    """`call` with other positional arguments, which are named as `at0`, `at1`..."""
-    args = [changes.pop(f"at{index}", value) for index, value in enumerate(call.args)]
-    return Call(*args, **call.kwargs | changes)
 
 
 def norm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, *, cache_mode, v=None, epsilon=1e-5, **options):
@@ -92,27 +86,27 @@ def norm_rope_samples():
     yield norm_rope_call("Norm", dtype=BF16)
     for mode in ("PA_NZ", "PA_BLK_BNSD"):
         call = norm_rope_call(mode)
-        yield changed(call, **{f"at{index}": call.args[index][:0] for index in (0, 2, 3, 4)})
+        yield altered(call, {index: call.args[index][:0] for index in (0, 2, 3, 4)})
 
 
 def norm_rope_bad_inputs():
     call, quantised = norm_rope_call("PA"), norm_rope_call("PA", quantised=True)
     kv, gamma, cos, sin, index, k_cache, _ = call.args
-    yield changed(call, cache_mode="NZ"), "cache_mode must be Norm, PA, "
-    yield changed(call, at0=kv[0]), "kv must have 4 dimensions"
-    yield changed(call, at0=kv.float()), "kv must have dtype float16 or bfloat16"
-    yield changed(call, at0=kv[..., :320], at1=gamma[:256]), "gamma must have 512 elements"
-    yield changed(call, at2=cos[:1], at3=sin[:1]), r"cos must have shape \[2, 1, 3, 64\]"
-    yield changed(call, at4=index + 1), "index must be below the 10 slots"
-    yield changed(call, at4=index[:5]), r"index must have shape \[6\]"
-    yield changed(call, at6=k_cache), r"ckv_cache must have shape \[5, 2, 1, 512\]"
-    yield changed(call, at5=k_cache.char()), "k_rope_scale must be given for a k_cache of"
-    yield changed(quantised, at5=k_cache), "k_cache must have dtype int8 with k_rope_scale"
-    yield changed(quantised, c_kv_scale=None), "k_rope_scale and c_kv_scale must come together"
-    yield changed(quantised, c_kv_offset=torch.zeros(512)), "c_kv_offset must be None"
-    yield changed(norm_rope_call("Norm"), at4=index.view(2, 3)), "index must be below the cache length, 5"
-    yield changed(norm_rope_call("PA_BLK_NZ"), at4=index), "index must name 4 blocks"
-    yield changed(norm_rope_call("PA_BLK_NZ"), at4=index[:4] + 1), "index must lie within the cache's 5 blocks"
+    yield altered(call, {"cache_mode": "NZ"}), "cache_mode must be Norm, PA, "
+    yield altered(call, {0: kv[0]}), "kv must have 4 dimensions"
+    yield altered(call, {0: kv.float()}), "kv must have dtype float16 or bfloat16"
+    yield altered(call, {0: kv[..., :320], 1: gamma[:256]}), "gamma must have 512 elements"
+    yield altered(call, {2: cos[:1], 3: sin[:1]}), r"cos must have shape \[2, 1, 3, 64\]"
+    yield altered(call, {4: index + 1}), "index must be below the 10 slots"
+    yield altered(call, {4: index[:5]}), r"index must have shape \[6\]"
+    yield altered(call, {6: k_cache}), r"ckv_cache must have shape \[5, 2, 1, 512\]"
+    yield altered(call, {5: k_cache.char()}), "k_rope_scale must be given for a k_cache of"
+    yield altered(quantised, {5: k_cache}), "k_cache must have dtype int8 with k_rope_scale"
+    yield altered(quantised, {"c_kv_scale": None}), "k_rope_scale and c_kv_scale must come together"
+    yield altered(quantised, {"c_kv_offset": torch.zeros(512)}), "c_kv_offset must be None"
+    yield altered(norm_rope_call("Norm"), {4: index.view(2, 3)}), "index must be below the cache length, 5"
+    yield altered(norm_rope_call("PA_BLK_NZ"), {4: index}), "index must name 4 blocks"
+    yield altered(norm_rope_call("PA_BLK_NZ"), {4: index[:4] + 1}), "index must lie within the cache's 5 blocks"
 
 
 record(
@@ -269,7 +263,7 @@ def prolog_samples():
 
 def prolog_bad_inputs():
     call = prolog_call()
-    yield changed(call, weight_quant_mode=6), "weight_quant_mode must be 0, 1, 2, 3, 4 or 5"
+    yield altered(call, {"weight_quant_mode": 6}), "weight_quant_mode must be 0, 1, 2, 3, 4 or 5"
     yield prolog_call(4).on("A2"), "weight_quant_mode 4 must run on a chip of the"
     yield prolog_call(1, 1), "kv_cache_quant_mode, with weight_quant_mode 1, must be 0, 2 or 3"
     yield prolog_call(2, 1, query_quant_mode=0), "query_quant_mode, with kv_cache_quant_mode 1, must be 1"
@@ -281,12 +275,12 @@ def prolog_bad_inputs():
     yield prolog_call(5, token_x_dtype=None), "token_x, in these quant modes, must be hifloat8"
     yield prolog_call(smooth_scales_cq=torch.ones(1, 1536)), "smooth_scales_cq must be None in these quant modes"
     yield prolog_call(sizes=(64, 1536, 128)), "token_x must have a hidden size among"
-    yield changed(call, at0=call.args[0].half()), "token_x, in these quant modes, must be bfloat16"
-    yield changed(call, at4=call.args[1]), r"weight_dkv_kr must have shape \[1024, 576\]"
-    yield changed(call, at10=call.args[9]), r"kr_cache must have shape \[2, 16, 1, 64\]"
-    yield changed(call, at9=call.args[9][..., :0]), r"kv_cache must have shape \[2, 16, 1, 512\]"
-    yield changed(call, cache_index=None), "cache_index must be given with cache_mode PA_BSND"
-    yield changed(call, cache_index=torch.full((2, 3), 32)), "cache_index must be below the 32 slots"
+    yield altered(call, {0: call.args[0].half()}), "token_x, in these quant modes, must be bfloat16"
+    yield altered(call, {4: call.args[1]}), r"weight_dkv_kr must have shape \[1024, 576\]"
+    yield altered(call, {10: call.args[9]}), r"kr_cache must have shape \[2, 16, 1, 64\]"
+    yield altered(call, {9: call.args[9][..., :0]}), r"kv_cache must have shape \[2, 16, 1, 512\]"
+    yield altered(call, {"cache_index": None}), "cache_index must be given with cache_mode PA_BSND"
+    yield altered(call, {"cache_index": torch.full((2, 3), 32)}), "cache_index must be below the 32 slots"
     yield prolog_call(mode="PA_BLK_NZ", cache_index=torch.tensor([[0], [2**62]])), "within the cache's 2 blocks"
     yield prolog_call(mode="PA_BLK_NZ", tokens=(3,)), "actual_seq_len must be given"
 

@@ -3,8 +3,8 @@ import torch
 from tests.ops.attention_oracle import softmax_attention
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E4M3, HIF8
-from tests.ops.record import Call, record
-from tests.ops.sparse_oracle import CASES, altered, each_query, gradients, listed, random_indices, rows
+from tests.ops.record import Call, altered, record
+from tests.ops.sparse_oracle import CASES, each_query, gradients, listed, random_indices, rows
 from tests.tensors import ints
 
 DESCRIPTION = "layout_query", "layout_kv", "actual_seq_lengths_query", "actual_seq_lengths_kv", "block_table"
