@@ -3,6 +3,7 @@
 import torch
 
 TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
+TABLE = torch.tensor([[3, 0, -1], [4, 1, 2]], dtype=torch.int32)
 
 
 def softmax_attention(q, k, v, scale, hidden=None, bias=None, sink=None, kept=None):

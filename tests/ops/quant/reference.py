@@ -14,7 +14,7 @@ INT4, HIF8 = torch.quint4x2, torch_npu.hifloat8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 E2M1, E1M2, E8M0 = torch_npu.float4_e2m1fn_x2, torch_npu.float4_e1m2fn_x2, torch_npu.float8_e8m0fnu
 
-_NUMPY = {
+NUMPY_TYPES = {
     HIF8: en_dtypes.hifloat8,
     E4M3: ml_dtypes.float8_e4m3fn,
     E5M2: ml_dtypes.float8_e5m2,
@@ -30,12 +30,12 @@ _ROUND["round"] = lambda values: np.sign(values) * np.floor(np.abs(values) + 0.5
 def store(values, kind, rounding="rint"):
     """Rounds, saturates and packs."""
     values = values.double().numpy()
-    if kind in _NUMPY:
+    if kind in NUMPY_TYPES:
         values = np.clip(values, -TOP[kind], TOP[kind])
         if kind in (E2M1, E1M2) and rounding != "rint":
             steps = np.where(np.abs(values) < 2, 0.5, np.where(np.abs(values) < 4, 1, 2)) if kind == E2M1 else 0.25
             values = np.copysign(_ROUND[rounding](values / steps) * steps, values)
-        codes = values.astype(np.float32).astype(_NUMPY[kind]).view(np.uint8)
+        codes = values.astype(np.float32).astype(NUMPY_TYPES[kind]).view(np.uint8)
         codes = torch.from_numpy(codes[..., ::2] + 16 * codes[..., 1::2] if kind in (E2M1, E1M2) else codes)
         return codes.view(kind) if kind in (E4M3, E5M2) else codes
     if kind not in TOP:
@@ -51,14 +51,16 @@ def load(stored, kind=None):
     kind = kind or {torch.int32: INT4, torch.float32: E2M1}.get(stored.dtype, stored.dtype)
     if kind == E8M0:
         return 2.0 ** (stored.view(torch.uint8).double() - 127)
-    if kind not in (*_NUMPY, INT4):
+    if kind not in (*NUMPY_TYPES, INT4):
         return stored.double()
     if stored.dim() > 1 and not stored.is_contiguous() and stored.mT.is_contiguous():
         return load(stored.mT, kind).mT
     codes = stored.contiguous().view(torch.uint8).numpy()
     if kind in (INT4, E2M1, E1M2):
         codes = np.stack([codes % 16, codes // 16], -1).reshape(*codes.shape[:-1], -1)
-    return torch.from_numpy((codes + 8.0) % 16 - 8 if kind == INT4 else codes.view(_NUMPY[kind]).astype(np.float64))
+    return torch.from_numpy(
+        (codes + 8.0) % 16 - 8 if kind == INT4 else codes.view(NUMPY_TYPES[kind]).astype(np.float64)
+    )
 
 
 def random(kind, *shape):
@@ -89,6 +91,11 @@ def scale_of(scale):
 
 def offset_of(scale):
     return (scale // 2**37 + 256) % 512 - 256 if scale.dtype == torch.int64 else 0
+
+
+def stretch(scale, shape, rows, columns):
+    """A scale for every element of a matrix, from one for each block of `rows` by `columns`."""
+    return scale[..., torch.arange(shape[-2]) // rows, :][..., torch.arange(shape[-1]) // columns]
 
 
 def per_token(x, kind, top=None, rounding="rint"):

@@ -2,24 +2,24 @@
 
 import math
 
-import en_dtypes
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 
 import torch_npu
+from tests.ops.quant.reference import E1M2, E2M1, E4M3, E5M2, HIF8, NUMPY_TYPES, TOP
 from torch_npu._ops.quant import codec, dtypes, mx, scaling
 from torch_npu._ops.quant.dtypes import DType
 
-NUMPY_TYPES = {
-    DType.hifloat8: en_dtypes.hifloat8,
-    DType.float8_e4m3fn: ml_dtypes.float8_e4m3fn,
-    DType.float8_e5m2: ml_dtypes.float8_e5m2,
-    DType.float4_e2m1fn_x2: ml_dtypes.float4_e2m1fn,
-    DType.float4_e1m2fn_x2: en_dtypes.float4_e1m2,
+PUBLIC = {
+    DType.hifloat8: HIF8,
+    DType.float8_e4m3fn: E4M3,
+    DType.float8_e5m2: E5M2,
+    DType.float4_e2m1fn_x2: E2M1,
+    DType.float4_e1m2fn_x2: E1M2,
 }
-each_float = pytest.mark.parametrize("kind", NUMPY_TYPES, ids=str)
+FLOAT8 = (DType.hifloat8, DType.float8_e4m3fn, DType.float8_e5m2)
+each_float = pytest.mark.parametrize("kind", PUBLIC, ids=str)
 
 
 def every_bfloat16_and_its_neighbours():
@@ -35,22 +35,22 @@ def round_trip(values, kind, *args, **kwargs):
 @each_float
 def test_rounding_and_saturation(kind):
     values = every_bfloat16_and_its_neighbours()
-    held = values.clamp(-codec.LARGEST[kind], codec.LARGEST[kind]).numpy()
-    np.testing.assert_array_equal(round_trip(values, kind), held.astype(NUMPY_TYPES[kind]).astype(np.float32))
+    held = values.clamp(-TOP[PUBLIC[kind]], TOP[PUBLIC[kind]]).numpy()
+    np.testing.assert_array_equal(round_trip(values, kind), held.astype(NUMPY_TYPES[PUBLIC[kind]]).astype(np.float32))
 
 
-@pytest.mark.parametrize("kind", dtypes.FLOAT8, ids=str)
+@pytest.mark.parametrize("kind", FLOAT8, ids=str)
 def test_overflow_without_saturation(kind):
     values = torch.cat([every_bfloat16_and_its_neighbours(), torch.tensor([math.nan])])
-    expected = values.numpy().astype(NUMPY_TYPES[kind]).astype(np.float32)
+    expected = values.numpy().astype(NUMPY_TYPES[PUBLIC[kind]]).astype(np.float32)
     np.testing.assert_array_equal(round_trip(values, kind, saturate=False), expected)
 
 
 @each_float
 def test_every_code_decodes(kind):
     stored = np.arange(256, dtype=np.uint8)
-    codes = np.stack([stored % 16, stored // 16], -1).ravel() if kind in dtypes.FP4 else stored
-    expected = codes.view(NUMPY_TYPES[kind]).astype(np.float32)
+    codes = stored if kind in FLOAT8 else np.stack([stored % 16, stored // 16], -1).ravel()
+    expected = codes.view(NUMPY_TYPES[PUBLIC[kind]]).astype(np.float32)
     np.testing.assert_array_equal(codec.decode(torch.from_numpy(stored), kind), expected)
 
 
@@ -103,7 +103,7 @@ def test_both_spellings_of_a_dtype_agree():
 
 
 def test_a_row_of_zeros_stays_zero():
-    for kind in (DType.int8, *dtypes.FLOAT8):
+    for kind in (DType.int8, *FLOAT8):
         codes, scale = scaling.quantize_rows(torch.zeros(1, 4), kind)
         assert codec.decode(codes, kind).tolist() == [[0] * 4] and scale.tolist() == [0]
 

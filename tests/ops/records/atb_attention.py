@@ -1,10 +1,9 @@
 import torch
 
-from tests.ops.attention_oracle import TRIANGLE, outside_window, softmax_attention
+from tests.ops.attention_oracle import TABLE, TRIANGLE, outside_window, softmax_attention
 from tests.ops.record import Call, OnHost, record
 from tests.tensors import ints
 
-TABLE = torch.tensor([[3, 0, -1], [4, 1, 2]], dtype=torch.int32)
 CAUSAL = TRIANGLE.half() * -10000
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.quant import reference
-from tests.ops.quant.reference import E2M1, E4M3, E5M2, E8M0, HIF8, INT4, load, random, scale_of
+from tests.ops.quant.reference import E2M1, E4M3, E5M2, E8M0, HIF8, INT4, load, random, scale_of, stretch
 from tests.ops.record import Call, record
 from tests.tensors import HALVES
 
@@ -29,24 +29,18 @@ def values(stored, kind=None):
     return stored.double() if stored.dtype == torch.float32 and kind is None else load(stored, kind)
 
 
-def stretch(scale, shape, blocks):
-    """A scale for every element of a matrix, from one for each block."""
-    rows, columns = (torch.arange(size) // block for size, block in zip(shape, blocks, strict=True))
-    return scale[rows][:, columns]
-
-
 def scaled_weight(weight, scale, by_tiles=False):
     if scale.dim() == 3:
         return reference.mx_values(weight, scale, -2)
     scale = torch.atleast_2d(scale_of(scale))
     columns = 128 if by_tiles else weight.shape[1] // scale.shape[1]
-    return weight * stretch(scale, weight.shape, (128 if by_tiles else len(weight) // len(scale), columns))
+    return weight * stretch(scale, weight.shape, 128 if by_tiles else len(weight) // len(scale), columns)
 
 
 def scaled_tokens(x, scale, by_tiles=False):
     if scale.dim() == 3:
         return reference.mx_values(x, scale, -1)
-    return x * (stretch(scale, x.shape, (1, 128)) if by_tiles else scale.reshape(-1, 1))
+    return x * (stretch(scale, x.shape, 1, 128) if by_tiles else scale.reshape(-1, 1))
 
 
 def one_product(x, weight, dtype, act_type=0, is_split=False, per_token_scale=None, **own):

@@ -2,7 +2,8 @@ from itertools import pairwise
 
 import torch
 
-from tests.ops.attention_oracle import TRIANGLE, from_bnsd, operands, outside_window, softmax_attention, to_bnsd
+from tests.ops.attention_oracle import TABLE, TRIANGLE, from_bnsd, operands, outside_window, softmax_attention, to_bnsd
+from tests.ops.quant.reference import E2M1, load
 from tests.ops.record import Call, record
 
 V2_NAMES = {
@@ -22,21 +23,13 @@ V2_NAMES = {
 }
 PROMPT_NAMES = {"scale": "scale_value", "dequant_scale1": "deq_scale1", "dequant_scale2": "deq_scale2"}
 INCREMENTAL_NAMES = {"scale": "scale_value", "actual_seq_lengths_kv": "actual_seq_lengths"}
-TABLE = torch.tensor([[3, 0, -1], [4, 1, 2]], dtype=torch.int32)
 PACKED = {"actual_seq_lengths": [2, 7], "actual_seq_lengths_kv": [4, 9]}
 PAGED = {"block_table": TABLE, "block_size": 32, "actual_seq_lengths_kv": [33, 70]}
 CAUSAL = {"atten_mask": TRIANGLE, "sparse_mode": 3}
-FLOAT4_E2M1 = 296
 
 
 def numbers(stored):
-    if stored.dtype == torch.int32:
-        nibbles = torch.stack([stored >> shift & 15 for shift in range(0, 32, 4)], -1).flatten(-2)
-        return torch.where(nibbles > 7, nibbles - 16, nibbles).double()
-    if stored.dtype == torch.uint8:
-        table = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()
-        return torch.cat([table, -table])[torch.stack([stored & 15, stored >> 4], -1).flatten(-2).long()]
-    return stored.double()
+    return load(stored, E2M1 if stored.dtype == torch.uint8 else None)
 
 
 def cached_token(cache, block, slot, heads):
@@ -261,7 +254,7 @@ def samples_v2():
     yield sample(quant_scale2=torch.tensor([20.0]), out_dtype=torch.float8_e5m2).on("950")
     float4 = [torch.randint(256, (2, 2, 9, 32), dtype=torch.uint8) for _ in range(2)]
     exponents = {f"{n}_antiquant_scale": torch.randint(123, 127, (1, 2, 2, 9, 2)).byte() for n in ("key", "value")}
-    kinds = {"key_dtype": FLOAT4_E2M1, "value_dtype": FLOAT4_E2M1}
+    kinds = {"key_dtype": E2M1, "value_dtype": E2M1}
     yield sample("BNSD", ONE, float4, **scales((1,), 6, offsets=False) | exponents, **kinds).on("950")
 
 

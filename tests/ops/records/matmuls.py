@@ -1,8 +1,7 @@
-import math
-
 import torch
 
 from tests.ops.record import Call, record
+from tests.ops.records.activations import gelu
 from tests.tensors import FLOATS, HALVES
 
 
@@ -15,8 +14,8 @@ def fused_matmul(x1, x2, *, bias=None, x3=None, fused_op_type=""):
         "": lambda: y,
         "add": lambda: y + x3.double(),
         "mul": lambda: y * x3.double(),
-        "gelu_erf": lambda: y / 2 * (1 + torch.erf(y / math.sqrt(2))),
-        "gelu_tanh": lambda: y / 2 * (1 + torch.tanh(math.sqrt(2 / math.pi) * (y + 0.044715 * y**3))),
+        "gelu_erf": lambda: gelu(y),
+        "gelu_tanh": lambda: gelu(y, approximate="tanh"),
     }
     return step[fused_op_type]().to(x1.dtype)
 

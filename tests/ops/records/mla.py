@@ -6,12 +6,9 @@ import torch
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E4M3, E8M0, HIF8
 from tests.ops.record import Call, altered, record
+from tests.ops.records.rms_norm import rms_norm
 
 BF16 = torch.bfloat16
-
-
-def rms(x, gamma, epsilon):
-    return x / (x.square().mean(-1, keepdim=True) + epsilon).sqrt() * gamma.double()
 
 
 def rope(x, cos, sin):
@@ -43,9 +40,9 @@ def put(cache, rows, places, nz):
 
 def norm_rope_cache(kv, gamma, cos, sin, index, k_cache, ckv_cache, *, cache_mode, v=None, epsilon=1e-5, **options):
     if v is None:
-        key, value = rope(kv[..., 512:].double(), cos, sin), rms(kv[..., :512].double(), gamma, epsilon)
+        key, value = rope(kv[..., 512:].double(), cos, sin), rms_norm(kv[..., :512].double(), gamma, epsilon)[0]
     else:
-        key, value = rms(kv.double(), gamma, epsilon), v.double()
+        key, value = rms_norm(kv.double(), gamma, epsilon)[0], v.double()
         key[..., :64] = rope(key[..., :64], cos, sin)
     (batch, _, length, _), size = kv.shape, k_cache.shape[1]
     for cache, rows, scale in ((k_cache, key, "k_rope_scale"), (ckv_cache, value, "c_kv_scale")):
@@ -142,7 +139,9 @@ def prolog(token_x, w_dq, w_uq_qr, w_uk, w_dkv_kr, gamma_cq, gamma_ckv, sin, cos
 
     x = real(token_x.flatten(0, -2), get("dequant_scale_x"), kind)
     down = x @ weight(w_dq, "w_dq")
-    cq = rms(rounded(down) if weights < 2 else down, gamma_cq, get("rmsnorm_epsilon_cq", 1e-5)) * get("qc_qr_scale", 1)
+    cq = rms_norm(rounded(down) if weights < 2 else down, gamma_cq, get("rmsnorm_epsilon_cq", 1e-5))[0] * get(
+        "qc_qr_scale", 1
+    )
     if weights == 0:
         cq, cq_scale = cq.to(BF16), None
     elif weights == 3:
@@ -160,7 +159,7 @@ def prolog(token_x, w_dq, w_uq_qr, w_uk, w_dkv_kr, gamma_cq, gamma_ckv, sin, cos
         query_rope = rounded(query_rope) * options["quant_scale_ckv"] / query_scale
 
     latent, rotary = (x @ weight(w_dkv_kr, "w_dkv_kr")).split((512, 64), 1)
-    latent = rms(latent, gamma_ckv, get("rmsnorm_epsilon_ckv", 1e-5)) * get("kc_scale", 1)
+    latent = rms_norm(latent, gamma_ckv, get("rmsnorm_epsilon_ckv", 1e-5))[0] * get("kc_scale", 1)
     rotary = ref.store(rope(rotary, cos[:, 0], sin[:, 0]) * get("quant_scale_ckr", 1), kr_cache.dtype)
     if cache == 3:
         tiles, scales = zip(*(ref.per_token(tile, kind) for tile in latent.split(128, 1)), strict=True)

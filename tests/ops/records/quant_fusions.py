@@ -7,14 +7,15 @@ import torch
 from tests.ops.quant import reference as ref
 from tests.ops.quant.reference import E1M2, E2M1, E4M3, E5M2, HIF8, INT4
 from tests.ops.record import Call, record
+from tests.ops.records.rms_norm import rms_norm
 from tests.tensors import half
 
 fusion_record = functools.partial(record, compare=ref.same_but_for_ties)
 
 
 def normalize(x, gamma, beta, epsilon):
-    rms = (x**2).mean(tuple(range(-gamma.dim(), 0)), keepdim=True).add(epsilon).sqrt()
-    return x / rms * gamma + (0 if beta is None else beta), (1 / rms).float()
+    y, rstd = rms_norm(x, gamma, epsilon)
+    return y + (0 if beta is None else beta), rstd
 
 
 def add_rms_norm_quant(

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from tests.ops.quant import reference as ref
-from tests.ops.quant.reference import E2M1, E4M3, E5M2, E8M0, HIF8, INT4, random
+from tests.ops.quant.reference import E2M1, E4M3, E5M2, E8M0, HIF8, INT4, random, stretch
 from tests.ops.record import Call, record
 
 INT8, F16, BF16, F32 = torch.int8, torch.float16, torch.bfloat16, torch.float32
@@ -15,10 +15,6 @@ matmul_record = functools.partial(record, compare=ref.same_but_for_ties)
 
 def scales(*shape):
     return (torch.rand(shape) + 0.5) / 300
-
-
-def stretch(scale, shape, rows, columns):
-    return scale[..., torch.arange(shape[-2]) // rows, :][..., torch.arange(shape[-1]) // columns]
 
 
 def quant_matmul(
