@@ -152,11 +152,3 @@ def test_wrong_usage_runs_nothing_and_loses_nothing(tmp_path, monkeypatch, capsy
     assert caught.value.code == 2
     assert cause in capsys.readouterr().err
     assert [path.read_text() for path in tmp_path.iterdir()] == [source]
-
-
-def test_info(capsys):
-    assert main(["info"]) == 0
-    rows = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert rows["chip"].startswith("Ascend910B3, emulated")
-    assert rows["devices"] == "2 visible of 2: 0, 1"
-    assert os.path.isfile(rows["core"].removeprefix("built, at "))

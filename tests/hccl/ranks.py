@@ -122,6 +122,10 @@ def backend_of(group=None):
     return (group or dist.group.WORLD)._get_backend(torch.device("npu"))
 
 
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype).npu()
+
+
 def same(actual, expected):
     assert actual.device == torch.device("npu", torch.npu.current_device())
     expected = expected if isinstance(expected, torch.Tensor) else torch.tensor(expected, dtype=actual.dtype)

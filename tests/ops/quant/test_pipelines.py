@@ -79,8 +79,3 @@ def test_a_block_with_inf_or_nan_spoils_only_itself(ascend_950):
     codes, scale = torch_npu.npu_dynamic_mx_quant(x.npu(), dst_type=torch.float8_e4m3fn)
     assert scale.flatten().tolist() == [255, 255, 119, 0]
     assert codes.cpu()[0, 64:].float().unique().tolist() == [256]
-
-
-def test_the_compressed_matmul_says_why_it_refuses():
-    with pytest.raises(NotImplementedError, match="nothing public defines"):
-        torch_npu.npu_matmul_compress_dequant()

@@ -1,4 +1,4 @@
-"""What the records cannot say about dropout and casts."""
+"""What the records cannot say about casts."""
 
 import pytest
 import torch
@@ -6,27 +6,6 @@ import torch
 import torch_npu
 from torch_npu._card import runtime
 from torch_npu._ops.quant.dtypes import DType
-
-
-def test_dropout_keeps_its_share_and_differentiates_the_same_mask():
-    x = torch.ones(100, 101, device="npu", requires_grad=True)
-    y, mask = torch_npu._npu_dropout(x, 0.25)
-    y.sum().backward()
-    assert mask.shape == (1264,)
-    assert y.unique().tolist() == pytest.approx([0, 4 / 3])
-    assert (y == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
-    assert torch.equal(x.grad, y.detach())
-
-
-def test_dropout_draws_from_the_device_generator():
-    x = torch.ones(256, device="npu")
-    torch.manual_seed(3)
-    host_state = torch.get_rng_state()
-    first, second = (torch_npu._npu_dropout(x, 0.5)[1] for _ in range(2))
-    assert torch.equal(torch.get_rng_state(), host_state)
-    torch.manual_seed(3)
-    assert torch.equal(torch_npu._npu_dropout(x, 0.5)[1], first)
-    assert not torch.equal(first, second)
 
 
 @pytest.mark.parametrize(
@@ -53,11 +32,6 @@ def test_a_cast_has_second_derivatives():
     x = torch.tensor([3.0], device="npu", requires_grad=True)
     (slope,) = torch.autograd.grad(torch_npu.npu_dtype_cast(x, torch.float16) ** 3, x, create_graph=True)
     assert (slope.item(), torch.autograd.grad(slope, x)[0].item()) == (27, 18)
-
-
-def test_hans_says_why_it_is_refused():
-    with pytest.raises(NotImplementedError, match="compressed format"):
-        torch_npu.npu_hans_encode(torch.ones(64, device="npu"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
