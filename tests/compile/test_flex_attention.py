@@ -19,7 +19,6 @@ def by_formula(query, key, value):
 
 @pytest.mark.parametrize(("compiled", "autocast"), [(False, False), (True, False), (False, True), (True, True)])
 def test_values_and_gradients(compiled, autocast):
-    torch.manual_seed(0)
     on_cpu = [torch.randn(1, LENGTH, 2, 16).transpose(1, 2).requires_grad_() for _ in range(3)]
     on_npu = [tensor.detach().npu().requires_grad_() for tensor in on_cpu]
     attend, arguments = torch.compile(flex_attention) if compiled else flex_attention, flex_arguments(*on_npu)

@@ -30,8 +30,7 @@ _SLOW_IMPORTS = [
 
 
 class Pool:
-    def __init__(self, size=SIZE):
-        self._size = size
+    def __init__(self):
         self._pipes, self._processes = [], []
 
     def run(self, function, *args):
@@ -62,9 +61,9 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory()
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_SLOW_IMPORTS)
-        for rank in range(self._size):
+        for rank in range(SIZE):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self._size, self._folder.name, theirs), daemon=True)
+            process = context.Process(target=_serve, args=(rank, self._folder.name, theirs), daemon=True)
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -77,14 +76,14 @@ class Pool:
             return f"Rank {self._pipes.index(pipe)} died."
 
 
-def _serve(rank, size, folder, pipe):
-    os.environ.update(LOOPBACK, NPU_EMU_DEVICES=str(size), LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(size))
+def _serve(rank, folder, pipe):
+    os.environ.update(LOOPBACK, NPU_EMU_DEVICES=str(SIZE), LOCAL_RANK=str(rank), RANK=str(rank), WORLD_SIZE=str(SIZE))
     torch.set_num_threads(1)
     importlib.import_module("torch_npu")
     torch.npu.set_device(rank)
     # With no backend named, so that every test also shows hccl to be the default.
     timeout = datetime.timedelta(seconds=_PATIENCE_SECONDS)
-    dist.init_process_group(init_method=f"file://{folder}/store", rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(init_method=f"file://{folder}/store", rank=rank, world_size=SIZE, timeout=timeout)
     while request := pipe.recv():
         module, name, args = request
         try:

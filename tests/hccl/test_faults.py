@@ -13,12 +13,8 @@ import torch
 import torch.distributed as dist
 
 import torch_npu
-from tests.hccl.ranks import backend_of, on_every_rank, same, temporary_group
+from tests.hccl.ranks import backend_of, on_every_rank, ones, same, temporary_group
 from tests.loopback import LOOPBACK
-
-
-def ones(count, dtype=torch.float32):
-    return torch.ones(count, dtype=dtype, device="npu")
 
 
 @on_every_rank

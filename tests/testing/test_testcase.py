@@ -8,8 +8,8 @@ case = testcase.TestCase()
 NAN, INF = float("nan"), float("inf")
 
 
-def ones_with(wrong, count=20000, dtype=torch.float32):
-    values = torch.ones(count, dtype=dtype)
+def ones_with(wrong, dtype=torch.float32):
+    values = torch.ones(20000, dtype=dtype)
     values[: len(wrong)] = torch.tensor(wrong)
     return values
 
