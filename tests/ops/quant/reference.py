@@ -149,3 +149,8 @@ def same_but_for_ties(actual, expected):
     assert (as_bytes(actual) != as_bytes(expected)).sum() <= expected.numel() * expected.element_size() // 100
     if expected.dtype == torch.int8:
         assert ((actual.int() - expected).abs() <= 1).all()
+
+
+def same_with_exact_integers(actual, expected):
+    """For ops whose int32 and int64 results are indices or sums. Unlike packed codes, they have no ties."""
+    (same_bits if expected.dtype in (torch.int32, torch.int64) else same_but_for_ties)(actual, expected)

@@ -128,5 +128,5 @@ record(
     samples=samples,
     oracle=init_routing,
     bad_inputs=bad_inputs,
-    compare=reference.same_but_for_ties,
+    compare=reference.same_with_exact_integers,
 )

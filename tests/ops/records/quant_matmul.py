@@ -10,7 +10,7 @@ from tests.ops.record import Call, record
 
 INT8, F16, BF16, F32 = torch.int8, torch.float16, torch.bfloat16, torch.float32
 MX = {"scale_dtype": E8M0, "pertoken_scale_dtype": E8M0}
-matmul_record = functools.partial(record, compare=ref.same_but_for_ties)
+matmul_record = functools.partial(record, compare=ref.same_with_exact_integers)
 
 
 def scales(*shape):
