@@ -91,7 +91,7 @@ def main() -> int:
     for kind, (logits, gradients) in errors.items():
         print(f"{kind:20} relative error of logits {logits:.1e}, of gradients {gradients:.1e}")
     print("greedy tokens", "equal" if same_tokens else "differ from", "the CPU's")
-    return 0 if same_tokens and max(map(max, errors.values())) < 0.01 else 1
+    return 0 if same_tokens and all(error < 0.01 for pair in errors.values() for error in pair) else 1
 
 
 if __name__ == "__main__":

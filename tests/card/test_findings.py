@@ -26,7 +26,7 @@ def test_the_fix_follows_the_cards_own_text():
 
 def test_compact_errors_have_no_suffix(monkeypatch):
     monkeypatch.setenv("TORCH_NPU_COMPACT_ERROR_OUTPUT", "1")
-    with pytest.raises(RuntimeError) as caught:
+    with pytest.raises(RuntimeError, match="DT_DOUBLE") as caught:
         refused_call()
     assert "ERR00100" not in str(caught.value)
 
@@ -77,3 +77,5 @@ def test_an_ordinary_training_step_never_reaches_python(monkeypatch, dtype):
     layer(npu(2, 4, 16, dtype=dtype)).float().sum().backward()
     optimizer.step()
     assert seen == []
+    refused_call()
+    assert seen, "a call that a rule watches does reach Python"

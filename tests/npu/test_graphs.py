@@ -159,7 +159,9 @@ def test_work_on_an_unrelated_stream_runs_at_once():
         with torch.npu.stream(torch.npu.Stream()):
             x.add_(1)
 
-    captured(work)[0].replay()
+    graph, _ = captured(work)
+    assert x.item() == 1
+    graph.replay()
     assert x.item() == 1
 
 

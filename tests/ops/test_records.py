@@ -92,7 +92,9 @@ def test_the_programs_own_state_changes_nothing(name):
 @pytest.mark.parametrize("name", sorted(name for name in RECORDS if REGISTRY[name].differentiable))
 def test_gradients(name):
     record = RECORDS[name]
-    for call in (call for call in record.samples() if call.has_backward):
+    samples = [call for call in record.samples() if call.has_backward]
+    assert samples
+    for call in samples:
         (args, kwargs), (cpu_args, cpu_kwargs) = arguments_on("npu:1", call), arguments_on("cpu", call)
         inputs, cpu_inputs = (
             differentiable_inputs(name, args, kwargs),

@@ -49,7 +49,9 @@ def test_the_operator_table_has_host_times_only(tmp_path):
     assert {"npu::npu_rms_norm", "MmBackward0"} <= set(rows)
     assert {value for row in rows.values() for column, value in row.items() if "Device" in column} == {""}
     profile.export_stacks(tmp_path / "stacks")
-    assert all(line.rpartition(" ")[2].isdigit() for line in (tmp_path / "stacks").read_text().splitlines())
+    stacks = (tmp_path / "stacks").read_text()
+    assert "test_the_operator_table" in stacks
+    assert all(line.rpartition(" ")[2].isdigit() for line in stacks.splitlines())
 
 
 def test_users_names_stay_text(tmp_path):
