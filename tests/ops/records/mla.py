@@ -139,9 +139,8 @@ def prolog(token_x, w_dq, w_uq_qr, w_uk, w_dkv_kr, gamma_cq, gamma_ckv, sin, cos
 
     x = real(token_x.flatten(0, -2), get("dequant_scale_x"), kind)
     down = x @ weight(w_dq, "w_dq")
-    cq = rms_norm(rounded(down) if weights < 2 else down, gamma_cq, get("rmsnorm_epsilon_cq", 1e-5))[0] * get(
-        "qc_qr_scale", 1
-    )
+    cq = rms_norm(rounded(down) if weights < 2 else down, gamma_cq, get("rmsnorm_epsilon_cq", 1e-5))[0]
+    cq = cq * get("qc_qr_scale", 1)
     if weights == 0:
         cq, cq_scale = cq.to(BF16), None
     elif weights == 3:
