@@ -7,10 +7,9 @@ import torch
 
 from torch_npu._C import _distributed_c10d
 from torch_npu._card import capture, options
+from torch_npu._card.formats import Format
 from torch_npu._core import native
 from torch_npu.npu import _devices
-
-_ND = 2
 
 _NPUTaskGroupHandle = capture.TaskGroup
 _npu_get_soc_version = _devices.get_soc_version
@@ -41,7 +40,7 @@ def _tensor_construct_from_storage(storage: Any) -> torch.Tensor:
 def _construct_NPU_Tensor_From_Storage_And_Metadata(metadata: Mapping[str, Any], storage: Any) -> torch.Tensor:
     tensor = torch.empty(0, dtype=metadata["dtype"], device=storage.device)
     tensor.set_(storage, metadata["storage_offset"], metadata["size"], metadata["stride"])
-    if metadata.get("npu_format", _ND) not in (_ND, native.get_format(tensor)):
+    if metadata.get("npu_format", Format.ND) not in (Format.ND, native.get_format(tensor)):
         raise NotImplementedError(
             "Reading existing bytes in another format is not emulated: "
             "an emulated tensor's bytes keep their logical order in every format. Use npu_format_cast."

@@ -1,4 +1,4 @@
-"""`_scaled_mm` and `_scaled_grouped_mm`, which only Ascend950 has.
+"""`_scaled_mm` and `_scaled_grouped_mm`, which only Ascend950 has. `_card.rules.chip_gaps` refuses them elsewhere.
 
 As on the card, a scale's shape says how it applies; the recipes, swizzles and `use_fast_accum` change nothing.
 Limits and error texts are from upstream's op_plugin/ops/opapi/Scaled*Mm*KernelNpuOpApi.cpp.
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._aten.overloads import register_forms
-from torch_npu._card import errors, runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.units import ceil_div
 from torch_npu._core.dispatch import register_host_kernel
 
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -19,17 +19,13 @@ _E8M0 = torch.float8_e8m0fnu
 _BLOCK, _MX_BLOCK = 128, 32
 
 
-def _check(condition: object, message: str, code: errors.Code = errors.Code.PARAM) -> None:
+def _check(condition: object, message: str, code: Code = Code.PARAM) -> None:
     if not condition:
-        raise RuntimeError(message + errors.suffix(errors.Module.OPS, code))
+        raise refusal(message, code)
 
 
 def _check_type(condition: object, message: str) -> None:
-    _check(condition, message, errors.Code.TYPE)
-
-
-def _check_chip(subject: str) -> None:
-    _check(runtime.chip().family is Family.A5, f"{subject} is supported only on the Ascend950 platform and after.")
+    _check(condition, message, Code.TYPE)
 
 
 def _first(scales: list[Tensor], name: str) -> Tensor:
@@ -42,17 +38,20 @@ def _scaled(x: Tensor, scale: Tensor, name: str) -> Tensor:
     rows, depth = x.shape
     if scale.dtype is _E8M0:
         # Two neighbouring blocks share one entry of the second dimension.
-        if scale.shape == (rows, -(-depth // (2 * _MX_BLOCK)), 2):
+        if scale.shape == (rows, ceil_div(depth, 2 * _MX_BLOCK), 2):
             return x.float().mul_(scale.float().flatten(1).repeat_interleave(_MX_BLOCK, 1)[:, :depth])
     elif scale.numel() == 1 or scale.shape in ((rows,), (rows, 1)):
         return x.float().mul_(scale.reshape(-1, 1))
-    elif scale.dim() == 2 and len(scale) in (rows, -(-rows // _BLOCK)) and scale.shape[1] == -(-depth // _BLOCK):
+    elif (
+        scale.dim() == 2 and len(scale) in (rows, ceil_div(rows, _BLOCK)) and scale.shape[1] == ceil_div(depth, _BLOCK)
+    ):
         by_row = scale if len(scale) == rows else scale.repeat_interleave(_BLOCK, 0)[:rows]
         return x.float().mul_(by_row.repeat_interleave(_BLOCK, 1)[:, :depth])
-    raise RuntimeError(
+    raise refusal(
         f"{name} must hold float32 for the whole tensor, for each of its {rows} vectors or for each block of {_BLOCK}, "
         f"or float8_e8m0fnu pairs for blocks of {_MX_BLOCK}, but got {scale.numel()} {scale.dtype} values in "
-        f"{scale.dim()} dimensions for vectors of length {depth}" + errors.suffix(errors.Module.OPS, errors.Code.PARAM)
+        f"{scale.dim()} dimensions for vectors of length {depth}",
+        Code.PARAM,
     )
 
 
@@ -79,7 +78,6 @@ def _scaled_mm(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Tensor:
-    _check_chip("_scaled_mm")
     for name, x, scale in (("a", a, scale_a), ("b", b, scale_b)):
         _check_type(
             x.dtype in _FLOAT8, f"mat_{name} must be float8 type (Float8_e4m3fn or Float8_e5m2), but got {x.dtype}"
@@ -93,7 +91,7 @@ def _scaled_mm(
         torch.float8_e4m3fn in (a.dtype, b.dtype), "Multiplication of two Float8_e5m2 matrices is not supported"
     )
     _check(a.shape[1] == len(b), f"mat_a and mat_b shapes cannot be multiplied ({list(a.shape)} and {list(b.shape)})")
-    _check(scale_result is None, "scale_result is not supported currently", errors.Code.NOT_SUPPORT)
+    _check(scale_result is None, "scale_result is not supported currently", Code.NOT_SUPPORT)
     _check_type(
         out_dtype in (torch.float32, torch.bfloat16, torch.float16),
         f"out_dtype must be Float32, BFloat16, or Float16, but got {out_dtype}",
@@ -132,7 +130,6 @@ def _scaled_mm_v2(
 
 
 def _check_grouped_operands(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> None:
-    _check_chip("This interface")
     if a.dtype not in _FLOAT8 or b.dtype not in _FLOAT8:
         raise ValueError(f"failed to find valid scaled gemm implementation for {a.dtype} and {b.dtype}")
     for name, x in (("a", a), ("b", b)):

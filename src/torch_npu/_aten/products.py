@@ -65,9 +65,9 @@ def _matmul_backward(grad: Tensor, a: Tensor, b: Tensor, mask: list[bool]) -> tu
         product = wide.matmul(x, y, wide.working_dtype(x.dtype, y.dtype))
         return product.sum_to_size(matrix.shape).reshape(like.shape).to(like.dtype)
 
-    return gradient(grad, right.mH, left, a) if mask[0] else None, gradient(left.mH, grad, right, b) if mask[
-        1
-    ] else None
+    grad_a = gradient(grad, right.mH, left, a) if mask[0] else None
+    grad_b = gradient(left.mH, grad, right, b) if mask[1] else None
+    return grad_a, grad_b
 
 
 _SLOW_OR_MIXED = native.Trigger(dtypes=wide.slow_halves(), mixed=wide.FLOATS)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torch_npu._card import errors, findings
-from torch_npu._card.errors import Code, Module
+from torch_npu._card.errors import Code, Module, refusal
 from torch_npu._core import dispatch, native
 
 StreamKey = tuple[int, int]  # the device and the stream's number
@@ -323,4 +323,4 @@ def _require_not_waiting(stream: StreamKey) -> None:
 
 
 def _misuse(text: str) -> RuntimeError:
-    return RuntimeError(text + errors.suffix(Module.PTA, Code.PARAM))
+    return refusal(text, Code.PARAM, Module.PTA)

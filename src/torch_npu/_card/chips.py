@@ -15,6 +15,12 @@ class Family(enum.Enum):
     A5 = "950"
 
 
+A2_A3 = (Family.A2, Family.A3)
+A2_AND_LATER = (*A2_A3, Family.A5)
+INFERENCE_AND_LATER = (Family.INFERENCE_310P, *A2_AND_LATER)
+ONLY_950 = (Family.A5,)
+
+
 @dataclass(frozen=True)
 class Cores:
     """Nominal figures for `get_device_properties`. Nothing is computed from them."""
@@ -34,7 +40,7 @@ class Chip:
     @property
     def is_a2_or_later(self) -> bool:
         """Such chips have inf and nan, and no internal formats unless asked."""
-        return self.family in (Family.A2, Family.A3, Family.A5)
+        return self.family in A2_AND_LATER
 
     @property
     def supports_bfloat16(self) -> bool:

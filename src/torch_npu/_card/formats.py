@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from torch_npu._card import errors
+from torch_npu._card.units import round_up
 
 
 class Format(enum.IntEnum):
@@ -99,15 +100,11 @@ def padded_length(format: Format, sizes: Sequence[int], item_size: int, c0: int 
     if format in NZ:
         *batch, rows, columns = sizes + [1] * (2 - len(sizes))
         c0 = _NAMED_C0.get(format) or c0 or 32 // min(item_size, 2)
-        return math.prod(batch) * _round_up(rows, _TILE) * _round_up(columns, c0)
+        return math.prod(batch) * round_up(rows, _TILE) * round_up(columns, c0)
     if not is_internal(format) or format == Format.NDHWC:
         return math.prod(sizes)
     # Fewer than four dimensions are read as [C], [C, H] or [C, H, W].
     first, channels, *rest = sizes if len(sizes) >= 4 else [1, *sizes, 1]
     if format in (Format.FRACTAL_Z, Format.FRACTAL_Z_3D):
-        first = _round_up(first, _TILE)
-    return first * _round_up(channels, _TILE) * math.prod(rest)
-
-
-def _round_up(length: int, unit: int) -> int:
-    return -(-length // unit) * unit
+        first = round_up(first, _TILE)
+    return first * round_up(channels, _TILE) * math.prod(rest)

@@ -21,9 +21,9 @@ import torch
 
 from torch_npu._card import errors, findings, places, rules, runtime
 from torch_npu._card.findings import Finding, Kind
-from torch_npu._card.rules.call import tensors_in
 from torch_npu._card.settings import MAX_DEVICES
 from torch_npu._core import native
+from torch_npu._core.values import tensors_in
 
 # Names the folder of the report being made. Child processes inherit it.
 FOLDER_VARIABLE = "_NPU_EMU_REPORT_FOLDER"
@@ -140,7 +140,7 @@ class Journal:
 
 
 def _describe(finding: Finding, place: places.Place) -> dict[str, Any]:
-    tensors = [tensor for value in finding.args for tensor in tensors_in(value)]
+    tensors = list(tensors_in(*finding.args))
     via = place.library_line
     return {
         "kind": finding.kind.value,

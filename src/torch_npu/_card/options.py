@@ -78,7 +78,7 @@ def _vet(name: str, value: str) -> str:
         raise RuntimeError(f"invalid npu option name:{name}")
     if value == "enable" and name in _NOT_EMULATED:
         raise NotImplementedError(f"{_NOT_EMULATED[name]} ({name}) needs CANN and a card, and is not emulated.")
-    if value == "enable" and name in _ALWAYS_OFF_ON_950 and runtime.chip().family is Family.A5:
+    if value == "enable" and name in _ALWAYS_OFF_ON_950 and runtime.on_950():
         errors.warn_once(
             f"Current device only support {_ALWAYS_OFF_ON_950[name]}=False, "
             "the requested value True is invalid and has been reverted to False."

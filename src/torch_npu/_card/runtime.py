@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 
 from torch_npu._card import errors
-from torch_npu._card.chips import Chip
+from torch_npu._card.chips import Chip, Family
 from torch_npu._card.settings import SettingError, Settings, parse_chip, read_settings
 from torch_npu._core import native
 
@@ -24,6 +24,10 @@ def settings() -> Settings:
 
 def chip() -> Chip:
     return settings().chip
+
+
+def on_950() -> bool:
+    return chip().family is Family.A5
 
 
 def device_count() -> int:

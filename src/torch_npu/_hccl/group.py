@@ -8,10 +8,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import _DEFAULT_PG_TIMEOUT
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from torch_npu._card import capture
 from torch_npu._card.errors import Code
+from torch_npu._core.values import tensors_in
 from torch_npu._hccl import communicator, kernels
 from torch_npu._hccl.options import Options, check_config
 from torch_npu._hccl.rules import require
@@ -111,12 +112,12 @@ class Group(dist.ProcessGroupGloo):
         self._captured.append(functools.partial(getattr(self, method), *args))
         if self._coalesced is None:
             self._record_captured()
-        return Work([], _tensors_in(args[0]))
+        return Work([], list(tensors_in(args[0])))
 
     def _record_captured(self) -> None:
         """As one step, so that a batch of sends and receives can overlap."""
         calls, self._captured = self._captured, []
-        written = [tensor for call in calls for tensor in _tensors_in(call.args[0]) if not tensor.is_cpu]
+        written = [tensor for call in calls for tensor in tensors_in(call.args[0]) if not tensor.is_cpu]
         capture.record(lambda: Work.joining([call() for call in calls]).wait(), written)
 
     def _start_coalescing(self) -> None:
@@ -145,10 +146,6 @@ class Group(dist.ProcessGroupGloo):
         self._communicator.disconnect(reason, for_good=True)
         if communicator.NAMED.get(self._chosen_name) is self._communicator:
             del communicator.NAMED[self._chosen_name]
-
-
-def _tensors_in(argument: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(argument) if isinstance(leaf, Tensor)]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import _DEFAULT_PG_TIMEOUT, Backend
 
-from torch_npu._card.errors import Code, Module, suffix
+from torch_npu._card.errors import Code, Module, refusal
 from torch_npu._card.settings import SettingError
 from torch_npu._hccl.link import Limit
 
@@ -45,9 +45,9 @@ class Options(Backend.Options):
 def check_config(config: dict[str, int | str]) -> None:
     for key, value in config.items():
         if key in _INTEGER_KEYS and not (isinstance(value, int) and (value >= 0 or key == "hccl_exec_timeout")):
-            raise RuntimeError(f"Value type of {key} should be int." + suffix(Module.DIST, Code.TYPE))
+            raise refusal(f"Value type of {key} should be int.", Code.TYPE, Module.DIST)
         if key in _STRING_KEYS and not isinstance(value, str):
-            raise RuntimeError(f"Value type of {key} should be string." + suffix(Module.DIST, Code.TYPE))
+            raise refusal(f"Value type of {key} should be string.", Code.TYPE, Module.DIST)
 
 
 class Limits:

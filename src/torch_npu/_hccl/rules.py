@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import findings, options, runtime
-from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, suffix
+from torch_npu._card.chips import A2_A3
+from torch_npu._card.errors import Code, Module, refusal
+from torch_npu._card.formats import Format, is_internal
 from torch_npu._core import native
 from torch_npu._hccl.collectives import Reduction
 
 SOURCE = "upstream's torch_npu/csrc/distributed/ProcessGroupHCCL.cpp"
-_BASE_FORMATS = (0, 1, 2, 30)  # NCHW, NHWC, ND, NCDHW
 _REDUCIBLE = (torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32)
 _REDUCIBLE_ON_950 = (torch.uint64, torch.float64)
 _ONLY_MOVABLE = {
@@ -38,11 +38,11 @@ _in_host_call = ContextVar("in_host_call", default=False)
 def require(holds: object, text: str, code: Code = Code.PARAM) -> None:
     """Without this the call has no meaning."""
     if not holds:
-        raise RuntimeError(text + suffix(Module.DIST, code))
+        raise refusal(text, code, Module.DIST)
 
 
 def refuse(op: str, text: str, code: Code, fix: str, args: Sequence[object]) -> None:
-    findings.refuse(f"c10d::{op}", RuntimeError(text + suffix(Module.DIST, code)), source=SOURCE, fix=fix, args=args)
+    findings.refuse(f"c10d::{op}", refusal(text, code, Module.DIST), source=SOURCE, fix=fix, args=args)
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def check_movable(op: str, tensors: Sequence[Tensor]) -> None:
         require(tensor.layout == torch.strided and tensor.device.type in ("npu", "cpu"), _NOT_NPU, Code.TYPE)
         if tensor.is_cpu and not _in_host_call.get():
             refuse(op, _NOT_NPU, Code.TYPE, "move every tensor of the call to the npu.", [tensor])
-        if tensor.storage_offset() and native.get_format(tensor) not in _BASE_FORMATS:
+        if tensor.storage_offset() and is_internal(Format(native.get_format(tensor))):
             text = "For a tensor of internal format, it's storage_offset must be 0"
             refuse(op, text, Code.NOT_SUPPORT, "cast the tensor to the ND format before slicing it.", [tensor])
         if tensor.dtype not in _REDUCIBLE and tensor.dtype not in _ONLY_MOVABLE:
@@ -108,7 +108,7 @@ def reduction_of(op: str, reduce_op: Any, tensors: Sequence[Tensor]) -> Reductio
     for tensor in tensors:
         dtype = tensor.dtype
         widened = op in _CAST_TO_INT32_BY and dtype in (torch.bool, torch.uint8)
-        extra = dtype in _REDUCIBLE_ON_950 and runtime.chip().family is Family.A5
+        extra = dtype in _REDUCIBLE_ON_950 and runtime.on_950()
         if dtype in _ONLY_MOVABLE and not (widened or extra):
             fix = f"reduce in {'float32' if dtype.is_floating_point else 'int32 or int64'}."
             refuse(op, f"HCCL {op}: Unsupported data type {_ONLY_MOVABLE[dtype]}", Code.NOT_SUPPORT, fix, [tensor])
@@ -155,5 +155,5 @@ def root_list(op: str, lists: Sequence[Sequence[Tensor]], is_root: bool, ranks: 
 
 
 def warn_of_gather() -> None:
-    if not (options.use_compatible_impl() and runtime.chip().family in (Family.A2, Family.A3)):
+    if not (options.use_compatible_impl() and runtime.chip().family in A2_A3):
         warnings.warn("HCCL doesn't support gather at the moment. Implemented with allgather instead.", stacklevel=2)

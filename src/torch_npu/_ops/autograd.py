@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._core import dispatch
+from torch_npu._core.values import tensors_in
 from torch_npu._ops.signature import Signature
 
 _SLOT = object()  # marks where a tensor was taken out of a value
@@ -32,12 +33,12 @@ def register(
         outputs = _as_results(call["run"](*args, **kwargs), op)
         known = values | {f"result{index}": output for index, output in enumerate(outputs)}
         saved = {name: known[key] for name in wanted if (key := signature.name_of(name)) in known}
-        ctx.save_for_backward(*_tensors_in(saved.values()))
+        ctx.save_for_backward(*tensors_in(*saved.values()))
         ctx.saved = dict(zip(saved, _hollow(saved.values()), strict=True))
         ctx.inputs = dict(zip(values, _hollow(values.values()), strict=True))
         ctx.outputs = call["outputs"] = _hollow(outputs)
-        ctx.mark_non_differentiable(*_tensors_in(out for index, out in enumerate(outputs) if index not in results))
-        return tuple(_tensors_in(outputs))
+        ctx.mark_non_differentiable(*tensors_in([out for index, out in enumerate(outputs) if index not in results]))
+        return tuple(tensors_in(outputs))
 
     def run_backward(ctx: Any, *flat_grads: Tensor) -> tuple[Tensor | None, ...]:
         grads = _fill(ctx.outputs, iter(flat_grads))
@@ -57,7 +58,7 @@ def register(
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args, **kwargs)):
             return run(*args, **kwargs)
         call: dict[str, Any] = {"run": run, "arguments": signature.bind(args, kwargs)}
-        tensors = function.apply(call, *_tensors_in(call["arguments"].values()))
+        tensors = function.apply(call, *tensors_in(*call["arguments"].values()))
         outputs = _fill(call["outputs"], iter(tensors))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -73,7 +74,7 @@ def _derive_backward(
     dispatch.library("npu_emu").define(f"{name}(Tensor[] grads, {arguments} -> Tensor[]")
 
     def sources(values: dict[str, Any]) -> list[Tensor]:
-        return list(_tensors_in(values[name] for name in inputs))
+        return list(tensors_in([values[name] for name in inputs]))
 
     def differentiate(grads: list[Tensor], *args: Any, **kwargs: Any) -> list[Tensor]:
         values = signature.bind(args, kwargs)
@@ -83,7 +84,7 @@ def _derive_backward(
             values.update(zip(inputs, _fill(_hollow(values[name] for name in inputs), iter(leaves)), strict=True))
             positional, keywords = signature.unbind(values)
             outputs = _as_results(kernel(*positional, **keywords), signature.op)
-            pairs = zip(_tensors_in(outputs[index] for index in results), grads, strict=True)
+            pairs = zip(tensors_in([outputs[index] for index in results]), grads, strict=True)
             live = [(output, grad) for output, grad in pairs if output.requires_grad]
             torch.autograd.backward([output for output, _ in live], [grad for _, grad in live])
         return [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
@@ -96,7 +97,7 @@ def _derive_backward(
 
     def backward(grads: list[Any], **values: Any) -> tuple[Any, ...]:
         args, kwargs = signature.unbind(values)
-        flat_grads = list(_tensors_in(grads[index] for index in results))
+        flat_grads = list(tensors_in([grads[index] for index in results]))
         computed = dispatch.find_op(f"npu_emu::{name}")(flat_grads, *args, **kwargs)
         return tuple(_fill(_hollow(values[name] for name in inputs), iter(computed)))
 
@@ -109,14 +110,6 @@ _ALL_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(_N
 
 def _as_results(returned: Any, op: torch._ops.OpOverload) -> list[Any]:
     return [returned] if len(op._schema.returns) == 1 else list(returned)
-
-
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
 
 
 def _hollow(values: Iterable[Any]) -> list[Any]:

@@ -1,6 +1,6 @@
 """How an op's body refuses a call. Each error gives the op, the argument, what is needed and what arrived."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from typing import NoReturn
 
@@ -9,12 +9,14 @@ from torch import Tensor
 
 from torch_npu._card import findings, runtime
 from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, suffix
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.rules.cann import MAX_RANK
 
 HALF = (torch.float16, torch.bfloat16)
 FLOATS = (*HALF, torch.float32)
-A2_A3 = (Family.A2, Family.A3)
-A2_AND_LATER = (*A2_A3, Family.A5)
+INDICES = (torch.int32, torch.int64)
+# What `npu_trans_quant_param` packs a scale into.
+SCALE_WORDS = (torch.int64, torch.uint64)
 
 running_op: ContextVar[str] = ContextVar("running_op", default="")
 running_args: ContextVar[tuple[object, ...]] = ContextVar("running_args", default=())
@@ -29,36 +31,79 @@ def require(holds: object, argument: str, needed: str, got: object) -> None:
 def limit(holds: object, argument: str, needed: str, got: object, code: Code = Code.PARAM) -> None:
     """The card demands this, though the maths does not. Unless the rules raise, the body must compute on."""
     if not holds:
-        op = running_op.get()
-        source = f"upstream's documentation of torch_npu.{op}"
-        findings.refuse(op, _error(argument, needed, got, code), source=source, args=running_args.get())
+        refuse(_error(argument, needed, got, code))
+
+
+def refuse(error: Exception, source: str = "", fix: str = "") -> None:
+    """As `limit`, for an error whose words callers match on. The source is by default the op's own page."""
+    findings.refuse(running_op.get(), error, source=source or _own_page(), fix=fix, args=running_args.get())
+
+
+def note(text: str, fix: str = "", source: str = "") -> None:
+    """The card takes this call, but does something that its author may not expect."""
+    findings.note_difference(running_op.get(), text, source=source or _own_page(), fix=fix)
 
 
 def limit_dtype(argument: str, tensor: Tensor | None, dtypes: Collection[torch.dtype]) -> None:
     if tensor is not None and tensor.dtype not in dtypes:
-        limit(False, argument, f"have dtype {_one_of(dtypes)}", tensor.dtype, Code.TYPE)
+        limit(False, argument, f"have dtype {one_of(dtypes)}", tensor.dtype, Code.TYPE)
 
 
 def limit_chip(families: Collection[Family], argument: str = "this op") -> None:
     chip = runtime.chip()
     if chip.family not in families:
-        names = _one_of([family.value for family in families])
+        names = one_of([family.value for family in families])
         limit(False, argument, f"run on a chip of the {names} series", chip.name, Code.NOT_SUPPORT)
+
+
+def on_this_chip() -> str:
+    return f"on {runtime.chip().name}"
+
+
+def limit_not_empty(**tensors: Tensor) -> None:
+    for argument, tensor in tensors.items():
+        limit(tensor.numel(), argument, "not be empty", tensor.shape)
+
+
+def limit_choice(argument: str, value: object, choices: Collection[object], when: str) -> None:
+    if value not in choices:
+        limit(False, argument, f"be {one_of(choices)} {when}", value)
+
+
+def limit_rank(argument: str, tensor: Tensor, most: int = MAX_RANK) -> None:
+    if tensor.dim() > most:
+        limit(False, argument, f"have at most {most} dimensions", tensor.shape)
+
+
+def required(argument: str, tensor: Tensor | None, when: str = "") -> Tensor:
+    """An optional tensor that this call cannot do without."""
+    if tensor is None:
+        raise _error(argument, f"be given {when}".rstrip(), None, Code.PARAM)
+    return tensor
+
+
+def require_integers(argument: str, tensor: Tensor) -> None:
+    require(not tensor.is_floating_point(), argument, "hold integers", tensor.dtype)
 
 
 def require_rank(argument: str, tensor: Tensor | None, *ranks: int) -> None:
     if tensor is not None and tensor.dim() not in ranks:
-        require(False, argument, f"have {_one_of(ranks)} dimensions", tensor.shape)
+        require(False, argument, f"have {one_of(ranks)} dimensions", tensor.shape)
 
 
 def require_shape(argument: str, tensor: Tensor | None, *shapes: tuple[int, ...]) -> None:
     if tensor is not None and not any(tensor.shape == tuple(shape) for shape in shapes):
-        require(False, argument, f"have shape {_one_of([list(shape) for shape in shapes])}", tensor.shape)
+        require(False, argument, f"have shape {one_of([list(shape) for shape in shapes])}", tensor.shape)
 
 
 def require_choice(argument: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
-        require(False, argument, f"be {_one_of(choices)}", value)
+        require(False, argument, f"be {one_of(choices)}", value)
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, full) for size, full in sizes)
 
 
 def not_emulated(option: str) -> NoReturn:
@@ -66,10 +111,12 @@ def not_emulated(option: str) -> NoReturn:
     raise NotImplementedError(f"{running_op.get()}: the card supports {option}, and the emulator does not yet.")
 
 
+def _own_page() -> str:
+    return f"upstream's documentation of torch_npu.{running_op.get()}"
+
+
 def _error(argument: str, needed: str, got: object, code: Code) -> RuntimeError:
-    return RuntimeError(
-        f"{running_op.get()}: {argument} must {needed}, but got {_show(got)}." + suffix(Module.OPS, code)
-    )
+    return refusal(f"{running_op.get()}: {argument} must {needed}, but got {_show(got)}.", code)
 
 
 def _show(value: object) -> str:
@@ -78,6 +125,6 @@ def _show(value: object) -> str:
     return "''" if isinstance(value, str) and not value else str(value).removeprefix("torch.")
 
 
-def _one_of(choices: Collection[object]) -> str:
+def one_of(choices: Collection[object]) -> str:
     *others, last = map(_show, choices)
     return f"{', '.join(others)} or {last}" if others else last

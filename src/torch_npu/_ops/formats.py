@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import errors, findings, formats, options, runtime
-from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module
+from torch_npu._card.chips import A2_A3, Family
+from torch_npu._card.errors import Code, Module, refusal
 from torch_npu._card.formats import Format
+from torch_npu._card.runtime import on_950
 from torch_npu._core import dispatch, native
 from torch_npu._ops import autograd
 from torch_npu._ops.quant import dtypes
@@ -120,9 +121,10 @@ def empty_with_format(
 ) -> Tensor:
     _require_npu(device or dispatch.HOST)
     if pin_memory or layout not in (None, torch.strided) or min(size, default=0) < 0:
-        raise RuntimeError(
+        raise refusal(
             "empty_with_format makes a dense, unpinned tensor with no negative dimension, "
-            f"but got size {size}, layout {layout} and pin_memory {pin_memory}." + errors.suffix(Module.OPS, Code.PARAM)
+            f"but got size {size}, layout {layout} and pin_memory {pin_memory}.",
+            Code.PARAM,
         )
     if base_addr_aligned_kb is not None:
         raise NotImplementedError(
@@ -161,11 +163,10 @@ def _base_sizes(tensor: Tensor) -> list[int]:
 
 def _granted(tensor: Tensor, current: Format, wanted: Format, sizes: list[int]) -> Format:
     """Upstream's tests disagree on casts while `allow_internal_format` is off. We honour those that can succeed."""
-    if runtime.chip().family is Family.A5:
+    if on_950():
         if formats.is_internal(current) and not tensor.is_contiguous():
             text = "npu_format_cast aclnn interface does not support non-contiguous tensor with internal format"
-            ending = errors.suffix(Module.OPS, Code.NOT_SUPPORT)
-            _refuse(f"{text} {current}.{ending}", tensor, "Cast first, then take the view.")
+            _refuse(refusal(f"{text} {current}.", Code.NOT_SUPPORT), tensor, "Cast first, then take the view.")
         if wanted not in formats.NZ:
             return _downgraded(wanted)
     if tensor.dtype == torch.float64:
@@ -177,7 +178,9 @@ def _granted(tensor: Tensor, current: Format, wanted: Format, sizes: list[int]) 
         and formats.is_internal(wanted)
         and formats.base_of(current) != formats.base_of(wanted)
     ):
-        _refuse(f"unsupported cast from {current} to {wanted}", tensor, "Cast to a base format in between.")
+        _refuse(
+            RuntimeError(f"unsupported cast from {current} to {wanted}"), tensor, "Cast to a base format in between."
+        )
     return wanted
 
 
@@ -187,7 +190,7 @@ def _makes_contiguous(tensor: Tensor, current: Format, wanted: Format, sizes: li
     if tensor.dim() < 2 or not {current, wanted} <= {Format.ND, *formats.NZ}:
         return False
     is_whole = list(tensor.shape) == sizes and (current == Format.ND or tensor.is_contiguous())
-    return family is Family.A5 or (family in (Family.A2, Family.A3) and is_whole)
+    return family is Family.A5 or (family in A2_A3 and is_whole)
 
 
 def _tile_width(declared: int | None, tensor: Tensor) -> int | None:
@@ -196,7 +199,7 @@ def _tile_width(declared: int | None, tensor: Tensor) -> int | None:
         return None
     if not runtime.chip().is_a2_or_later:
         text = "customize_dtype is not supported by the current soc version."
-        _refuse(text + errors.suffix(Module.PTA, Code.NOT_SUPPORT), tensor, "")
+        _refuse(refusal(text, Code.NOT_SUPPORT, Module.PTA), tensor)
     kind = dtypes.resolve("customize_dtype", declared)
     return None if kind in (dtypes.DType.int4, *dtypes.FP4) else 32 // dtypes.storage_dtype(kind).itemsize
 
@@ -210,13 +213,11 @@ def _downgraded(wanted: Format) -> Format:
     return formats.base_of(wanted)
 
 
-def _refuse(text: str, tensor: Tensor, fix: str) -> None:
-    findings.refuse("npu_format_cast", RuntimeError(text), source=_CAST_SOURCE, fix=fix, args=[tensor])
+def _refuse(error: RuntimeError, tensor: Tensor, fix: str = "") -> None:
+    findings.refuse("npu_format_cast", error, source=_CAST_SOURCE, fix=fix, args=[tensor])
 
 
 def _require_npu(device: torch.device) -> None:
     if device.type != "npu":
-        raise RuntimeError(
-            "Expected NPU tensor, please check whether the input tensor device is correct."
-            + errors.suffix(Module.PTA, Code.PARAM)
-        )
+        text = "Expected NPU tensor, please check whether the input tensor device is correct."
+        raise refusal(text, Code.PARAM, Module.PTA)

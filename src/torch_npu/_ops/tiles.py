@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from torch_npu._card.units import ceil_div
+
 # Small enough for a few float32 temporaries to stay in cache, and large enough to hide Python's cost for a tile.
 _ELEMENTS_PER_THREAD = 1 << 18
 
@@ -20,7 +22,7 @@ def tiles(*tensors: Tensor, along: Sequence[int]) -> Iterator[tuple[Tensor, ...]
         return
     dim, size = along[0], first.shape[along[0]]
     step = max(1, budget * size // first.numel())
-    count = -(-size // step)
+    count = ceil_div(size, step)
     pieces = [[tensor] * count if tensor.shape[dim] == 1 else tensor.split(step, dim) for tensor in tensors]
     for tile in zip(*pieces, strict=True):
         yield from tiles(*tile, along=along[1:])

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from torch_npu._card import formats, runtime
-from torch_npu._card.chips import Family
 from torch_npu._card.formats import Format
 from torch_npu._core import native
 
@@ -43,7 +42,7 @@ def _label(tensor: torch.Tensor, number: int, base_sizes: Iterable[int]) -> None
     if not _has_a_format(tensor):
         return
     format = formats.known(number)
-    if format in formats.NZ or not formats.is_internal(format) or runtime.chip().family is not Family.A5:
+    if format in formats.NZ or not formats.is_internal(format) or not runtime.on_950():
         native.set_format(tensor, format, list(base_sizes))
 
 

@@ -1,7 +1,6 @@
 """One call as a rule sees it, and what a rule can say about it."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch_npu._card.findings import Finding, Kind
 from torch_npu._card.rules import upstream
 from torch_npu._card.rules.upstream import Kernel, Route
 from torch_npu._core import dispatch
+from torch_npu._core.values import tensors_in
 
 
 class Call:
@@ -67,12 +67,6 @@ class Call:
 
     def note(self, kind: Kind, text: str = "", source: str = "", fix: str = "") -> None:
         findings.note(Finding(kind, self.name, text, source, fix, self.args))
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    for item in value if isinstance(value, list | tuple) else (value,):
-        if isinstance(item, Tensor):
-            yield item
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torch_npu._card.chips import Chip, Family
+from torch_npu._card.chips import A2_A3, Chip
 from torch_npu._card.rules import cann, dtypes, upstream
 from torch_npu._card.rules.call import Call
 from torch_npu._card.rules.watch import Rule, When
@@ -23,7 +23,7 @@ def rules(chip: Chip) -> Iterator[Rule]:
         unlisted -= {dtype for op in ops for dtype in seen_to_work.get(op, ())}
         yield Rule(ops, When(dtypes=unlisted), functools.partial(_check_dtype, unlisted, names, page))
     yield Rule(upstream.computing_ops(), When(min_rank=cann.MAX_RANK + 1), _check_rank)
-    if chip.family in (Family.A2, Family.A3):
+    if chip.family in A2_A3:
         yield Rule(["npu::npu_rotary_mul"], When(always=True), _check_rotary_layout)
 
 

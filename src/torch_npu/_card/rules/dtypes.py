@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Chip, Family
+from torch_npu._card.chips import A2_A3, Chip
 from torch_npu._card.rules import cann, upstream
 from torch_npu._card.rules.call import Call
 from torch_npu._card.rules.watch import Rule, When
@@ -39,7 +39,7 @@ class Reported:
                 named = f"tensor {position}" if argument == "tensors" else argument
                 error = cann.lacks_dtype(self.api or _api(call), named, dtype, self.supported)
                 fix = self.fix or cann.fix_for(dtype)
-                if runtime.chip().family in (Family.A2, Family.A3) and not call.takes_older_kernel:
+                if runtime.chip().family in A2_A3 and not call.takes_older_kernel:
                     return call.refuse(error, self.source, fix)
                 sentence = str(error).rpartition("(EZ1001): ")[2]
                 return call.doubt(f"Reported from another chip or mode: {sentence}", self.source, fix)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from torch_npu._card import errors, findings, runtime
-from torch_npu._card.chips import Chip, Family
+from torch_npu._card.chips import Chip
 from torch_npu._card.errors import Code, refusal
 from torch_npu._card.findings import Kind
 from torch_npu._card.rules import upstream
@@ -53,6 +53,6 @@ def _is_disabled() -> bool:
 
 def _check_scatter_reduce(call: Call) -> None:
     is_plain_sum = call["reduce"] == "sum" and call["include_self"] and call["self"].dtype is torch.float32
-    if not is_plain_sum or runtime.chip().family is Family.A5:
+    if not is_plain_sum or runtime.on_950():
         text = "The card's kernel computes this on the CPU. It has only float32 sums with include_self, before the 950."
         call.note(Kind.FALLBACK, text, in_kernel("ScatterReduce"), _FIX)

@@ -47,7 +47,7 @@ def _check_product(call: Call) -> None:
         return
     *others, right = operands
     left = others[-1]
-    is_950 = runtime.chip().family is Family.A5
+    is_950 = runtime.on_950()
     has_nz_kernel = (
         [native.get_format(operand) in formats.NZ for operand in operands] == [False] * len(others) + [True]
         and left.dim() == right.dim() in ((2, 3) if is_950 else (2,))

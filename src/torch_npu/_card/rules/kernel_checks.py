@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_npu._card.chips import Chip, Family
+from torch_npu._card.chips import A2_AND_LATER, Chip, Family
 from torch_npu._card.errors import Code, aclnn_failure, refusal
 from torch_npu._card.rules import cann, upstream
 from torch_npu._card.rules.call import Call
@@ -35,8 +35,7 @@ _CPP_NAMES = {
 _FLOAT64 = frozenset({torch.float64})
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _WIDE = _FLOAT64 | cann.COMPLEX
-_UNDER_16_BITS = frozenset({torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2})
-_A2_AND_LATER = (Family.A2, Family.A3, Family.A5)
+_FLOAT8_AND_FLOAT4 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2})
 
 
 def _always(call: Call) -> bool:
@@ -70,7 +69,7 @@ class Refuses:
 
 
 def _foreach(ops: str, kernel: str, allowed: str = "half, float or bfloat16", code: Code | None = None) -> Refuses:
-    return Refuses(ops, _WIDE, f"input must be {allowed}", f"Foreach{kernel}", code, _A2_AND_LATER, _takes_fast_route)
+    return Refuses(ops, _WIDE, f"input must be {allowed}", f"Foreach{kernel}", code, A2_AND_LATER, _takes_fast_route)
 
 
 TABLE = (
@@ -128,7 +127,7 @@ def rules(chip: Chip) -> Iterator[Rule]:
     yield Rule(["scaled_dot_product_attention"], When(mixed=_FLOATS), _check_attention_mask)
     yield Rule(upstream.overloads("affine_grid_generator_backward"), When(min_rank=5), _check_affine_grid)
     if chip.family is Family.A5:
-        yield Rule(["constant_pad_nd"], When(dtypes=_UNDER_16_BITS), _check_negative_padding)
+        yield Rule(["constant_pad_nd"], When(dtypes=_FLOAT8_AND_FLOAT4), _check_negative_padding)
 
 
 def _check_attention_mask(call: Call) -> None:
@@ -157,7 +156,7 @@ def _check_affine_grid(call: Call) -> None:
 
 def _check_negative_padding(call: Call) -> None:
     """Upstream's test shows the refusal, but not its words."""
-    if call["self"].dtype in _UNDER_16_BITS and min(call["pad"], default=0) < 0:
+    if call["self"].dtype in _FLOAT8_AND_FLOAT4 and min(call["pad"], default=0) < 0:
         call.refuse(
             aclnn_failure("aclnnConstantPadNd", "The padding of a float8 or float4 tensor cannot be negative."),
             upstream.in_op_plugin("test/test_base_ops/test_constant_pad_nd.py"),

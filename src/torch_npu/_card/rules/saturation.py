@@ -11,9 +11,10 @@ from torch_npu._card import capture, runtime
 from torch_npu._card.chips import Chip, Family
 from torch_npu._card.findings import Kind
 from torch_npu._card.rules import upstream
-from torch_npu._card.rules.call import Call, tensors_in
+from torch_npu._card.rules.call import Call
 from torch_npu._card.rules.watch import Rule, When
 from torch_npu._core import native
+from torch_npu._core.values import tensors_in
 
 _SOURCE = "Ascend/pytorch, docs/zh/api/environment_variable/op_execution/INF_NAN_MODE_ENABLE.md"
 # These compute nothing, and what they write into may hold anything.
@@ -52,7 +53,7 @@ def rules(chip: Chip) -> Iterator[Rule]:
 
 
 def _saturate(call: Call) -> None:
-    results = [tensor for value in call.results for tensor in tensors_in(value)]
+    results = list(tensors_in(call.results))
     if capture.is_open() and results and capture.recording_on(capture.key_of(device=results[0].device.index)):
         return  # each replay saturates
     with torch._C._DisableTorchDispatch(), torch.no_grad():
@@ -76,7 +77,7 @@ def _was_given_non_finite(call: Call, results: list[Tensor]) -> bool:
         return True
     if any(isinstance(value, float) and not math.isfinite(value) for value in call.args):
         return True
-    inputs = (tensor for value in call.args for tensor in tensors_in(value) if not any(tensor is r for r in results))
+    inputs = (tensor for tensor in tensors_in(call.args) if not any(tensor is r for r in results))
     return not all(map(_is_finite, inputs))
 
 

@@ -7,8 +7,9 @@ import torch
 from torch_npu._card.chips import Chip
 from torch_npu._card.findings import Kind
 from torch_npu._card.rules import upstream
-from torch_npu._card.rules.call import Call, tensors_in
+from torch_npu._card.rules.call import Call
 from torch_npu._card.rules.watch import Rule, When
+from torch_npu._core.values import tensors_in
 
 _SHAPED_BY_DATA = "nonzero masked_select bincount _unique _unique2 unique_dim unique_consecutive"
 _MASKS = frozenset({torch.bool, torch.uint8})

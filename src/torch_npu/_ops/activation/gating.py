@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require
+from torch_npu._ops.checks import FLOATS, limit_dtype, limit_rank, require
 
 
 def halved_dim(name: str, x: Tensor, dim: int) -> int:
     """Checks the input, and returns `dim` counted from the front."""
     limit_dtype(name, x, FLOATS)
-    limit(x.dim() <= 8, name, "have at most 8 dimensions", x.shape)
+    limit_rank(name, x)
     require(-x.dim() <= dim < x.dim(), "dim", f"be a dimension of shape {list(x.shape)}", dim)
     require(x.shape[dim] % 2 == 0, name, f"have an even size in dimension {dim}", x.shape)
     return dim % x.dim()

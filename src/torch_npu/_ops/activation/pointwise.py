@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_choice, require_shape
+from torch_npu._ops.checks import FLOATS, limit_dtype, limit_rank, require, require_choice, require_shape
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
@@ -16,7 +16,7 @@ _FAST_GELU_SLOPE = 1.702
 
 def _check(name: str, x: Tensor) -> None:
     limit_dtype(name, x, FLOATS)
-    limit(x.dim() <= 8, name, "have at most 8 dimensions", x.shape)
+    limit_rank(name, x)
 
 
 def _like(x: Tensor, *_: object, **__: object) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_shape
+from torch_npu._ops.checks import FLOATS, broadcasts_to, limit, limit_dtype, require, require_shape
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
@@ -18,9 +18,7 @@ def _checked_mask(name: str, x: Tensor, mask: Tensor, fixed_triu_mask: bool) -> 
     require(x.dim() >= 2, name, "have at least 2 dimensions", x.shape)
     aligned = all(32 <= size <= 4096 and size % 32 == 0 for size in x.shape[-2:])
     limit(aligned, name, "end in two multiples of 32 from 32 to 4096", x.shape)
-    sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
-    fits = mask.dim() <= x.dim() and all(size in (1, full) for size, full in sizes)
-    require(fits, "mask", f"broadcast to shape {list(x.shape)}", mask.shape)
+    require(broadcasts_to(mask.shape, x.shape), "mask", f"broadcast to shape {list(x.shape)}", mask.shape)
     limit(not fixed_triu_mask, "fixed_triu_mask", "be False", fixed_triu_mask)
     if fixed_triu_mask:
         mask = mask.new_ones(x.shape[-2:]).triu_(1)

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._ops.activation.gating import halved_dim, halved_shape, halves
-from torch_npu._ops.checks import A2_AND_LATER, limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles, tiles_with_scratch, widened
 

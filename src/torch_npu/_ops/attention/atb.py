@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_npu._card import runtime
 from torch_npu._card.chips import Family
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.attention.biases import DenseBias
 from torch_npu._ops.attention.engine import attend_once
 from torch_npu._ops.attention.layouts import checked_bnsd, length_of, spans_ending_at
@@ -162,7 +163,7 @@ def _cut(mask: Tensor, index: int, rows: slice, keys: int) -> Tensor:
     )
     own = matrices[index if len(matrices) > 1 else 0]
     if _is_fractal(mask):
-        own, rows = own[: -(-keys // _FRACTAL), rows].transpose(0, 1).flatten(1), slice(0, length_of(rows))
+        own, rows = own[: ceil_div(keys, _FRACTAL), rows].transpose(0, 1).flatten(1), slice(0, length_of(rows))
     part = own[..., rows, :keys]
     require(part.shape[-2:] == (length_of(rows), keys), "mask", f"cover {keys} keys for every query", mask.shape)
     return part[(None,) * (4 - part.dim())]

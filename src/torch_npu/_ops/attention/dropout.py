@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.checks import require
+from torch_npu._ops.misc.bits import mask_bytes
 from torch_npu._ops.registry import fused
 
 _DRAWS_PER_COUNT = 8  # Philox gives 256 bits for each value of its counter
@@ -50,7 +51,7 @@ class Dropout:
 
 
 def _empty_mask(like: Tensor, size: list[int], *args: object, **kwargs: object) -> Tensor:
-    return like.new_empty((math.prod(size) + 127) // 128 * 16, dtype=torch.uint8)
+    return like.new_empty(mask_bytes(math.prod(size)), dtype=torch.uint8)
 
 
 @fused(

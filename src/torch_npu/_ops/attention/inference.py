@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.attention import inference_operands as operands
 from torch_npu._ops.attention import sparse_modes
 from torch_npu._ops.attention.biases import DenseBias
@@ -90,7 +89,7 @@ def _keeps_products_in_float16(call: InferenceCall) -> bool:
     """The prompt kernel's high-performance mode. Upstream's test_prompt_flash_attention.py passes only if it does."""
     all_float16 = call.query.dtype == call.key.dtype == torch.float16
     plain = call.pse_shift is None and call.query_rope is None
-    return call.inner_precise % 2 == 1 and all_float16 and plain and runtime.chip().family is not Family.A5
+    return call.inner_precise % 2 == 1 and all_float16 and plain and not on_950()
 
 
 def _require_pairs(call: InferenceCall) -> None:
@@ -109,7 +108,7 @@ def _require_pairs(call: InferenceCall) -> None:
         "a tensor",
     )
     require_shape("learnable_sink", call.learnable_sink, (call.num_heads,))
-    if call.quant_scale_p is not None and runtime.chip().family is Family.A5:  # other chips do not read it
+    if call.quant_scale_p is not None and on_950():  # other chips do not read it
         not_emulated("quant_scale_p")
 
 
@@ -226,7 +225,7 @@ def _masks(
         yield from _tree_masks(call, mask, batch, parts)
         return
     elif mode not in WHOLE_MASK_MODES:
-        honoured = not decoding or mode == SparseMode.RIGHT_DOWN_CAUSAL or runtime.chip().family is Family.A5
+        honoured = not decoding or mode == SparseMode.RIGHT_DOWN_CAUSAL or on_950()
         limit(honoured, "input_layout", f"be TND for sparse_mode {mode} to apply to a single query", call.input_layout)
         sparse_modes.limit_compressed_mask(mask, mode)
         mask = None

@@ -2,11 +2,11 @@
 
 import torch
 
-from torch_npu._card import findings, runtime
+from torch_npu._card import runtime
 from torch_npu._card.chips import Family
 from torch_npu._card.errors import aclnn_failure
 from torch_npu._ops.attention.inference_call import InferenceCall
-from torch_npu._ops.checks import limit, limit_dtype, running_op
+from torch_npu._ops.checks import limit, limit_dtype, refuse
 
 # 256 is not on upstream's page, but vllm-ascend runs Qwen3-Next with it.
 _PACKED_WIDTHS = ((64, 64), (128, 128), (192, 128), (192, 192), (256, 256))
@@ -83,7 +83,7 @@ def _limit_token_count(call: InferenceCall) -> None:
             f"When layout is TND, queryT({tokens}) must be equal to the last element of actualSequenceLengthQ({last})"
         )
         error = aclnn_failure("aclnnFusedInferAttentionScoreV3", text, 561002)
-        findings.refuse(running_op.get(), error, source="https://github.com/vllm-project/vllm-ascend/issues/6524")
+        refuse(error, "https://github.com/vllm-project/vllm-ascend/issues/6524")
 
 
 def _limit_absent(call: InferenceCall, when: str, *fields: str) -> None:

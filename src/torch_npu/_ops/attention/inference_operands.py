@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.attention.inference_call import InferenceCall
 from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, length_of, shape_in
 from torch_npu._ops.attention.paging import Pages
@@ -104,7 +103,7 @@ def stored(call: InferenceCall, argument: str, batch: int) -> Stored:
         limit_kind(argument, result.kind, [call.kind("query")], "like the query, unless it is quantised")
         require(scale is offset is None, name, f"be None, with no offset, when {argument} is not to be scaled", "one")
         return result
-    narrow = (*FLOAT8, *FP4) if runtime.chip().family is Family.A5 else ()
+    narrow = (*FLOAT8, *FP4) if on_950() else ()
     limit_kind(argument, result.kind, (*_HALVES, DType.int8, DType.int4, *narrow))
     require(scale is not None, name, f"be given when {argument} is {result.kind}", None)
     require_shape(name.replace("scale", "offset"), offset, scale.shape)
@@ -131,7 +130,7 @@ def _shared_prefix(call: InferenceCall, argument: str, prefix: Tensor, elements:
 
 
 def _laid_out(name: str, factor: Tensor, mode: int, owner: Stored, batch: int, heads: int) -> Tensor | Pages:
-    require_choice(f"the mode of {name}", mode, range(7 if runtime.chip().family is Family.A5 else 6))
+    require_choice(f"the mode of {name}", mode, range(7 if on_950() else 6))
     if mode in (4, 5):
         require(isinstance(owner.source, Pages), "block_table", f"be given when {name} is in mode {mode}", None)
         blocks, size = extent_of(owner.source)

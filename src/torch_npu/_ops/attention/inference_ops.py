@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings, runtime
-from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, suffix
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.rules.upstream import in_kernel
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.attention.inference import infer
 from torch_npu._ops.attention.inference_call import InferenceCall
 from torch_npu._ops.attention.layouts import as_bnsd
-from torch_npu._ops.checks import A2_AND_LATER, limit, require, require_shape, running_op
+from torch_npu._ops.checks import limit, refuse, require, require_shape, running_op
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.registry import fused
 
@@ -151,20 +152,12 @@ def _like_query(query: Tensor, key: Tensor, value: Tensor, *, input_layout: str,
 
 
 def _infer_as_before(call: InferenceCall, layouts: tuple[str, ...]) -> Tensor:
-    if runtime.chip().family is Family.A5:
-        op = running_op.get()
-        error = RuntimeError(
-            f"Interface {op} is no longer supported on Ascend950." + suffix(Module.OPS, Code.NOT_SUPPORT)
-        )
-        source = "upstream's op_plugin/ops/opapi/FlashAttentionKernelNpuOpApi.cpp"
-        findings.refuse(op, error, source=source, fix="Call npu_fused_infer_attention_score.")
+    if on_950():
+        error = refusal(f"Interface {running_op.get()} is no longer supported on Ascend950.", Code.NOT_SUPPORT)
+        refuse(error, in_kernel("FlashAttention"), "Call npu_fused_infer_attention_score.")
     limit(call.input_layout in layouts, "input_layout", f"be one of {', '.join(layouts)}", call.input_layout)
     require(call.packed or call.value.shape == call.key.shape, "value", "have the shape of key", call.value.shape)
     return infer(call)[0]
-
-
-# The 950 is listed so that its refusal is in upstream's words.
-_OLDER_OP_CHIPS = (Family.INFERENCE_310P, *A2_AND_LATER)
 
 
 @fused(
@@ -175,7 +168,7 @@ _OLDER_OP_CHIPS = (Family.INFERENCE_310P, *A2_AND_LATER)
     "int num_key_value_heads=0, int[]? actual_seq_lengths_kv=None, int sparse_mode=0) -> Tensor",
     differentiable=(),
     fake=_like_query,
-    chips=_OLDER_OP_CHIPS,
+    chips=INFERENCE_AND_LATER,  # the 950 too, so that its refusal is in upstream's words
 )
 def npu_prompt_flash_attention(*tensors: Tensor, sparse_mode: int, **options: Any) -> Tensor:
     precise = 10 <= sparse_mode <= 14  # these are modes 0 to 4 at high precision
@@ -193,7 +186,7 @@ def npu_prompt_flash_attention(*tensors: Tensor, sparse_mode: int, **options: An
     "int inner_precise=1) -> Tensor",
     differentiable=(),
     fake=_like_query,
-    chips=_OLDER_OP_CHIPS,
+    chips=INFERENCE_AND_LATER,  # the 950 too, so that its refusal is in upstream's words
 )
 def npu_incre_flash_attention(*tensors: Tensor, **options: Any) -> Tensor:
     call = _call(_INCREMENTAL_NAMES, *tensors, **options)

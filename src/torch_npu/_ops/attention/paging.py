@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.checks import limit_dtype, require
 
 
@@ -36,7 +37,7 @@ def blocks_of_each(block_table: Tensor, lengths: list[int], pages: Pages) -> lis
     """The card reads whatever memory a bad table points to. Here that is an error."""
     limit_dtype("block_table", block_table, [torch.int32])
     require(pages.block_size > 0, "the cache", "have blocks of at least one token", pages.cache.shape)
-    counts = [-(-length // pages.block_size) for length in lengths]
+    counts = [ceil_div(length, pages.block_size) for length in lengths]
     least = [len(counts), max(counts, default=0)]
     fits = block_table.dim() == 2 and block_table.shape[0] >= least[0] and block_table.shape[1] >= least[1]
     require(fits, "block_table", f"have at least shape {least} for these lengths", block_table.shape)

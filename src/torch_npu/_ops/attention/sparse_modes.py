@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_npu._card import findings
 from torch_npu._ops.attention.scoring import UNLIMITED, Window
-from torch_npu._ops.checks import limit, running_op
+from torch_npu._ops.checks import limit, note
 
 INT_MAX = 2**31 - 1
 COMPRESSED_SIZE = 2048
@@ -68,7 +68,7 @@ def limit_compressed_mask(mask: Tensor, mode: int) -> None:
 
 def note_missing_mask(mode: int, before: int, after: int, queries: int, keys: int) -> None:
     if mode > SparseMode.ALL_MASK or (mode == SparseMode.DEFAULT_MASK and (before < queries - 1 or after < keys - 1)):
-        _note(
+        note(
             "With no atten_mask the card ignores sparse_mode and the token window: every query sees every key.",
             "For causal attention pass sparse_mode=3 and atten_mask=torch.ones(2048, 2048, dtype=torch.bool).triu(1).",
         )
@@ -79,17 +79,12 @@ def note_doubtful_mask(hidden: Tensor, window: Window, queries: int, corrects_em
     if not findings.observer or not hidden.numel():
         return
     if (window.hides(slice(0, queries), slice(0, hidden.shape[-1])) & ~hidden).any():
-        _note(
+        note(
             "atten_mask shows keys outside the token window. The emulator hides them; the card may use some.",
             "Make the window cover all that the mask shows, or pass sparse_mode=1.",
         )
     if not corrects_empty_rows and hidden.all(-1).any():
-        _note(
+        note(
             "atten_mask hides every key from some query. The emulator gives 0 there; the card's result is undefined.",
             "Pass inner_precise=2.",
         )
-
-
-def _note(text: str, fix: str) -> None:
-    op = running_op.get()
-    findings.note_difference(op, text, source=f"upstream's documentation of torch_npu.{op}", fix=fix)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import A2_A3, A2_AND_LATER
+from torch_npu._card.runtime import on_950
 from torch_npu._core.dispatch import draw_seed_and_offset, find_op
 from torch_npu._ops.attention.engine import Attended, attend, attend_backward
 from torch_npu._ops.attention.layouts import shape_in
 from torch_npu._ops.attention.training_call import Part, TrainingCall
-from torch_npu._ops.checks import A2_A3, A2_AND_LATER, limit, limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import limit, limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
 
 Results = tuple[Any, ...]
@@ -96,7 +96,7 @@ def _backward(
         require_shape(name, tensor, like.shape)
         limit_dtype(name, tensor, [like.dtype])
     assert attention_in is not None and softmax_max is not None and softmax_sum is not None
-    if call.keep_prob < 1 and numels is not None and runtime.chip().family is not Family.A5:
+    if call.keep_prob < 1 and numels is not None and not on_950():
         limit(numels >= call.count_weights(parts), "numels", "be the forward pass's when keep_prob is below 1", numels)
 
     grads = dict(zip(sources, _empty_grads(sources)(query, key, value, **options), strict=True))
@@ -216,7 +216,7 @@ def npu_fusion_attention_grad(*args: Any, **options: Any) -> Results:
 )
 def npu_fusion_attention_v2(*args: Any, **options: Any) -> Results:
     # Only this version, on only this chip, takes its seed from the caller.
-    return _forward(TrainingCall(*args, **options), draws=runtime.chip().family is not Family.A5)
+    return _forward(TrainingCall(*args, **options), draws=not on_950())
 
 
 @fused(

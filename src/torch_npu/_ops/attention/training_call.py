@@ -7,16 +7,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings, runtime
-from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, aclnn_failure, suffix
+from torch_npu._card import findings
+from torch_npu._card.errors import Code, aclnn_failure, refusal
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.attention import sparse_modes
 from torch_npu._ops.attention.biases import AlibiSlopes, CompressedAlibi, DenseBias
 from torch_npu._ops.attention.dropout import Dropout
 from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, length_of, spans_ending_at
 from torch_npu._ops.attention.scoring import Bias, Scoring, Window
 from torch_npu._ops.attention.sparse_modes import INT_MAX, WHOLE_MASK_MODES, SparseMode
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_choice, require_shape, running_op
+from torch_npu._ops.checks import (
+    FLOATS,
+    broadcasts_to,
+    limit,
+    limit_dtype,
+    require,
+    require_choice,
+    require_shape,
+    running_op,
+)
 
 _LAYOUTS = ("BSH", "SBH", "BNSD", "BSND", "TND")
 _COMPRESSED_PSE_ROWS = 1024
@@ -119,7 +128,7 @@ class TrainingCall:
         if self.query_rope is None or self.key_rope is None:
             require(self.query_rope is self.key_rope, "query_rope and key_rope", "come together", "only one")
             return query, key, value
-        limit(self.packed or runtime.chip().family is Family.A5, "input_layout", "be TND with key_rope", self.layout)
+        limit(self.packed or on_950(), "input_layout", "be TND with key_rope", self.layout)
         query_rope = checked_bnsd("query_rope", self.query_rope, self.layout, self.head_num)
         key_rope = checked_bnsd("key_rope", self.key_rope, self.layout, self.kv_heads)
         require(query_rope.shape[:3] == query.shape[:3], "query_rope", "match the query", self.query_rope.shape)
@@ -220,9 +229,7 @@ class TrainingCall:
             + "supported atten_mask shape can be [B, N, Sq, Skv], [B, 1, Sq, Skv], [1, 1, Sq, Skv] and [Sq, Skv].",
             561103,
         )
-        if mask.dim() > 4 or any(
-            size not in (1, whole) for size, whole in zip(mask.shape[::-1], full[::-1], strict=False)
-        ):
+        if not broadcasts_to(mask.shape, full):
             raise error
         source = "https://github.com/vllm-project/vllm-ascend/issues/6573"
         findings.refuse(running_op.get(), error, source=source, fix="Expand the mask to [B, 1, Sq, Skv].", args=[mask])
@@ -277,4 +284,4 @@ def _rows_for(tensor: Tensor, part: Part) -> Tensor:
 
 def _check(holds: object, text: str) -> None:
     if not holds:
-        raise RuntimeError(text + suffix(Module.OPS, Code.PARAM))
+        raise refusal(text, Code.PARAM)

@@ -3,16 +3,8 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import (
-    A2_AND_LATER,
-    FLOATS,
-    limit,
-    limit_dtype,
-    require,
-    require_choice,
-    require_rank,
-    require_shape,
-)
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_choice, require_rank, require_shape
 from torch_npu._ops.registry import fused
 
 

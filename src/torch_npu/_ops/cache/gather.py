@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.cache import pages
-from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import INDICES, limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
 
 _SOURCES = "Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens"
@@ -58,7 +58,7 @@ def _gather(
     require(block_size, "key_cache", "have a block size above 0", key_cache.shape)
     require(values.shape[:2] == keys.shape[:2], "value_cache", "have the blocks of key_cache", value_cache.shape)
     for name, tensor in (("block_tables", tables), ("seq_lens", seq_lens), ("seq_offset", seq_offset)):
-        limit_dtype(name, tensor, pages.INDEX_DTYPES)
+        limit_dtype(name, tensor, INDICES)
     require_rank("block_tables", tables, 2)
     require_shape("seq_lens", seq_lens, (len(tables) + is_seq_lens_cumsum,))
     require_shape("seq_offset", seq_offset, (len(tables),))

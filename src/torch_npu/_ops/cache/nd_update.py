@@ -5,8 +5,8 @@ from torch import Tensor
 
 from torch_npu._card import runtime
 from torch_npu._card.chips import Family
-from torch_npu._ops.cache.pages import INDEX_DTYPES, as_bits
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_shape
+from torch_npu._ops.cache.pages import as_bits
+from torch_npu._ops.checks import FLOATS, INDICES, limit, limit_dtype, limit_rank, require, require_shape
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.registry import fused
 
@@ -20,8 +20,8 @@ def npu_scatter_nd_update_(x: Tensor, indices: Tensor, updates: Tensor) -> None:
         later = (*FLOATS, torch.bool, torch.int64, torch.int8)
         limit_dtype("input", x, later if chip.is_a2_or_later else (torch.float16, torch.float32, torch.bool))
     limit_dtype("updates", updates, [x.dtype])
-    limit_dtype("indices", indices, INDEX_DTYPES)
-    limit(x.dim() <= 8, "input", "have at most 8 dimensions", x.shape)
+    limit_dtype("indices", indices, INDICES)
+    limit_rank("input", x)
     limit(indices.dim() >= 2, "indices", "have at least 2 dimensions", indices.shape)
     depth = indices.shape[-1] if indices.dim() else 0
     require(1 <= depth <= x.dim(), "indices", f"have a last dimension from 1 to {x.dim()}", indices.shape)

@@ -5,9 +5,8 @@ from torch import Tensor
 
 from torch_npu._card.formats import Format
 from torch_npu._core import native
-from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import INDICES, limit_dtype, require, require_rank, require_shape
 
-INDEX_DTYPES = (torch.int32, torch.int64)
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -41,7 +40,7 @@ def by_slot(name: str, cache: Tensor, tokens: Tensor, nz: bool) -> Tensor:
 
 def store(slots_name: str, slots: Tensor, *, nz: bool, **pairs: tuple[Tensor, Tensor]) -> None:
     """Writes each (tokens, cache) pair. A negative slot marks padding. Nothing is written if anything is refused."""
-    limit_dtype(slots_name, slots, INDEX_DTYPES)
+    limit_dtype(slots_name, slots, INDICES)
     require_rank(slots_name, slots, 1)
     last = int(slots.max()) if len(slots) else -1
     writes = []

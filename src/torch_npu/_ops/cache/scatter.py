@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._ops.cache import pages
-from torch_npu._ops.checks import A2_AND_LATER, limit_dtype, not_emulated, require, require_choice
+from torch_npu._ops.checks import limit_dtype, not_emulated, require, require_choice
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.registry import fused
 

@@ -7,9 +7,11 @@ from torch import Tensor
 
 from torch_npu._aten import wide
 from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, suffix
-from torch_npu._ops.checks import HALF, limit, limit_dtype, not_emulated, require, require_shape
-from torch_npu._ops.communication.product import FLOAT8_BIAS, Factor, is_950, limit_common, product, product_shape
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.runtime import on_950
+from torch_npu._card.units import ceil_div
+from torch_npu._ops.checks import HALF, SCALE_WORDS, limit, limit_dtype, not_emulated, require, require_shape, required
+from torch_npu._ops.communication.product import FLOAT8_BIAS, Factor, limit_common, product, product_shape
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.quant.dtypes import WIDE_FLOATS, require_kind, resolve, storage_dtype
 from torch_npu._ops.quant.scaled_product import Operand
@@ -60,15 +62,15 @@ def _empty_result(x1: Tensor, x2: Tensor, hcom: str, **given: Any) -> Tensor:
 def npu_mm_all_reduce_base(x1: Tensor, x2: Tensor, hcom: str, **given: Any) -> Tensor:
     a, b = _factors(x1, x2, given)
     if a.is_quantized and not b.is_quantized:
-        text = f"when neither dtype of x1 or dtype of x2 is {'vaild' if is_950() else 'valid'}"  # upstream's spelling
-        raise RuntimeError(f"{text}: x1 is {x1.dtype}, so x2 cannot be {x2.dtype}." + suffix(Module.OPS, Code.TYPE))
+        text = f"when neither dtype of x1 or dtype of x2 is {'vaild' if on_950() else 'valid'}"  # upstream's spelling
+        raise refusal(f"{text}: x1 is {x1.dtype}, so x2 cannot be {x2.dtype}.", Code.TYPE)
     result, ranks = _empty_result(x1, x2, hcom, **given), Ranks("hcom", hcom)
     bias, x3, scale, offset = (given[name] for name in ("bias", "x3", "antiquant_scale", "antiquant_offset"))
     limit_common(a, given["comm_turn"], given["reduce_op"])
     limit(x1.dim() <= 3, "x1", "have 2 or 3 dimensions", x1.shape)
     require_shape("x3", x3, result.shape)
     limit_dtype("x3", x3, [result.dtype])
-    if not is_950():
+    if not on_950():
         _limit_on_a2(a, b, bias, ranks.size)
     if given["comm_quant_mode"] or any(given[f"comm_quant_scale_{step}"] is not None for step in (1, 2)):
         not_emulated(_QUANTIZED_TRANSFER)
@@ -94,7 +96,7 @@ def _limit_on_a2(a: Factor, b: Factor, bias: Tensor | None, ranks: int) -> None:
         limit(max(sizes) <= 65535, "x2", "have at most 65535 rows and columns", b.matrix.shape)
     if a.is_quantized:
         limit_dtype("bias", bias, [torch.int32])
-        for_float16 = (torch.int64, torch.uint64) if a.scale is None else (torch.float32,)
+        for_float16 = SCALE_WORDS if a.scale is None else (torch.float32,)
         limit_dtype("dequant_scale", b.scale, (*for_float16, torch.bfloat16))
         if a.scale is not None:
             limit(a.scale.shape == (len(a.matrix),), "pertoken_scale", "have one entry for each token", a.scale.shape)
@@ -106,15 +108,14 @@ def _with_quantized_weight(
     (depth, columns), dtype = b.shape, a.matrix.dtype
     for factor in (a, b):
         require(factor.scale is None, factor.scale_name, "be None unless both matrices are quantised", "a tensor")
-    require(scale is not None, "antiquant_scale", "be given when x2 alone is quantised", None)
-    assert scale is not None
+    scale = required("antiquant_scale", scale, "when x2 alone is quantised")
     limit_dtype("x1", a.matrix, HALF)
     for name, tensor in (("antiquant_scale", scale), ("antiquant_offset", offset), ("bias", bias)):
         limit_dtype(name, tensor, [dtype])
     require(group >= 0, "antiquant_group_size", "not be negative", group)
     limit(group % 32 == 0 and group < depth, "antiquant_group_size", f"be 0, or a multiple of 32 below {depth}", group)
     require_shape(
-        "antiquant_scale", scale, *([(-(-depth // group), columns)] if group else [(1,), (columns,), (1, columns)])
+        "antiquant_scale", scale, *([(ceil_div(depth, group), columns)] if group else [(1,), (columns,), (1, columns)])
     )
     require_shape("antiquant_offset", offset, scale.shape)
     require_shape("bias", bias, (columns,))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._ops.checks import (
-    A2_AND_LATER,
     HALF,
     limit,
     limit_dtype,

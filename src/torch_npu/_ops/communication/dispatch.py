@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.checks import (
-    A2_AND_LATER,
     HALF,
     limit,
     limit_dtype,
@@ -24,7 +25,6 @@ from torch_npu._ops.communication.placement import (
     active_choices,
     checked_ranks,
 )
-from torch_npu._ops.communication.product import is_950
 from torch_npu._ops.communication.ranks import Ranks, transposing_order
 from torch_npu._ops.moe.router import invert, take
 from torch_npu._ops.quant.dtypes import resolve, storage_dtype
@@ -60,7 +60,7 @@ def _empty_results(
         not_emulated(_OTHER_QUANTIZERS)
     travels = scales is not None and not given["quant_mode"]
     counts = size * placement.local_experts * copies
-    if given["expert_scales"] is not None and not (placement.is_v2 and is_950()):
+    if given["expert_scales"] is not None and not (placement.is_v2 and on_950()):
         counts += 2 * global_bs * choices * (size // _RANKS_PER_SERVER)
     ordinals = max(tokens * choices, capacity * 128) if placement.is_v2 else tokens * choices
     return (
@@ -143,7 +143,7 @@ def npu_moe_distribute_dispatch(
 def _check_operands(x: Tensor, expert_ids: Tensor, placement: Placement, given: Given) -> None:
     scales, mode = given["scales"], given["quant_mode"]
     require_choice("expert_token_nums_type", given["expert_token_nums_type"], (0, 1))
-    require_choice("quant_mode", mode, range(6) if is_950() else (0, _PER_TOKEN))
+    require_choice("quant_mode", mode, range(6) if on_950() else (0, _PER_TOKEN))
     require_shape("expert_scales", given["expert_scales"], expert_ids.shape)
     limit_dtype("expert_scales", given["expert_scales"], [torch.float32])
     if mode or not placement.is_v2 or (x.is_floating_point() and x.itemsize > 1):
@@ -159,7 +159,7 @@ def _check_operands(x: Tensor, expert_ids: Tensor, placement: Placement, given: 
         "have an entry for each token of a quantised x",
         None if scales is None else scales.shape,
     )
-    if not is_950():
+    if not on_950():
         limit_dtype("x", x, (*HALF, torch.int32))
         limit(scales.dim() == 1 and scales.dtype is torch.float32, "scales", "be a float32 vector", scales.shape)
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_npu._aten import wide
 from torch_npu._card.chips import Family
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.checks import HALF, limit, limit_dtype, require, require_rank
-from torch_npu._ops.communication.product import is_950
 from torch_npu._ops.communication.ranks import Ranks, transposing_order
 from torch_npu._ops.grouped.groups import multiply_rows
 from torch_npu._ops.registry import fused
@@ -45,7 +45,7 @@ def _shared_expert(given: dict[str, Any], fake: bool = False) -> Tensor | None:
     weight = _as_multiplied("mm", x, weight, 2, given)
     if fake:
         return x.new_empty((x.shape[0], weight.shape[1]))
-    limit(is_950() or 0 < x.shape[1] <= 12288, "mm_x", "have from 1 to 12288 columns", x.shape)
+    limit(on_950() or 0 < x.shape[1] <= 12288, "mm_x", "have from 1 to 12288 columns", x.shape)
     return wide.matmul(x, weight, x.dtype)
 
 
@@ -58,7 +58,7 @@ def _agreed_counts(
         require(min(counts, default=0) >= 0, name, "not be negative", min(counts, default=0))
         limit(given[f"{name}_tensor"] is None, f"{name}_tensor", "be None", "a tensor")
     require(sum(sent) == len(x), "send_counts", f"add up to the {len(x)} rows of gmm_x", sum(sent))
-    if not is_950():
+    if not on_950():
         limit(ranks.size in (8, 16, 32, 64, 128), "ep_world_size", "be 8, 16, 32, 64 or 128", ranks.size)
         limit(experts <= 32 and len(sent) <= 256, "gmm_weight", "have at most 32 experts, and 256 in all", weight.shape)
         limit(

@@ -8,9 +8,18 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import A2_A3, Family
 from torch_npu._card.settings import SettingError
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_rank, require_shape
+from torch_npu._card.units import ceil_div, round_up
+from torch_npu._ops.checks import (
+    limit,
+    limit_dtype,
+    not_emulated,
+    require,
+    require_integers,
+    require_rank,
+    require_shape,
+)
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.moe.router import require_within
 
@@ -78,7 +87,7 @@ class Placement:
         if self.rank >= self.shared_ranks:
             return global_bs * min(self.experts_per_rank, choices)
         replicas = self.shared_ranks // self.shared_experts
-        return global_bs // self.size * -(-self.size // replicas)
+        return global_bs // self.size * ceil_div(self.size, replicas)
 
     def routes(self, expert_ids: Tensor, active: Tensor) -> Routes:
         require_within("expert_ids", expert_ids[active], 0, self.experts + sum(self.special))
@@ -115,7 +124,7 @@ def checked_ranks(group: str, placement: Placement, rows: Tensor, expert_ids: Te
         placement.rank == ranks.rank, "ep_rank_id", f"be this process's rank in the group, {ranks.rank}", placement.rank
     )
     require_rank("expert_ids", expert_ids, 2)
-    require(not expert_ids.is_floating_point(), "expert_ids", "hold integers", expert_ids.dtype)
+    require_integers("expert_ids", expert_ids)
     limit_dtype("expert_ids", expert_ids, [torch.int32])
     if given["tp_world_size"] > 1:
         not_emulated(TENSOR_PARALLEL)
@@ -124,7 +133,7 @@ def checked_ranks(group: str, placement: Placement, rows: Tensor, expert_ids: Te
             not_emulated(name)
     (tokens, choices), family = expert_ids.shape, runtime.chip().family
     limit(0 < choices <= 16, "expert_ids", "have from 1 to 16 columns", expert_ids.shape)
-    if family in (Family.A2, Family.A3):
+    if family in A2_A3:
         (_limit_on_a2 if family is Family.A2 else _limit_on_a3)(placement, tokens, choices, rows, given)
         most = 1024 if placement.is_v2 else 512
         limit(placement.experts <= most, "moe_expert_num", f"be at most {most}", placement.experts)
@@ -189,16 +198,12 @@ def _limit_buffer(ranks: Ranks, placement: Placement, tokens: int, choices: int,
     if runtime.chip().family is Family.A2:
         needed, configured = 2 * (tokens * size * min(local, choices) * hidden * 2 + (2 << 20)), None
     else:
-        sent, returned = _align(_align(2 * hidden, 32) + 64, 512), _align(2 * hidden, 512)
+        sent, returned = round_up(round_up(2 * hidden, 32) + 64, 512), round_up(2 * hidden, 512)
         needed = 2 * tokens * (local * size * sent + (choices + placement.shared_experts) * returned)
         configured = ranks.configured_buffer_mib
     text = str(configured or os.environ.get("HCCL_BUFFSIZE", "")).strip() or "200"
     if not text.isdecimal():
         raise SettingError(f"HCCL_BUFFSIZE is {text!r}. Use a whole number of MB, such as 512.")
     limit(
-        int(text) << 20 >= needed, "HCCL_BUFFSIZE", f"be at least {_align(needed, 1 << 20) >> 20} for this call", text
+        int(text) << 20 >= needed, "HCCL_BUFFSIZE", f"be at least {round_up(needed, 1 << 20) >> 20} for this call", text
     )
-
-
-def _align(size: int, unit: int) -> int:
-    return -(-size // unit) * unit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._aten import wide
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.checks import HALF, limit, limit_dtype, not_emulated, require, require_shape
 from torch_npu._ops.quant.codec import decode_scale, unpacked_shape
 from torch_npu._ops.quant.dtypes import DType, kind_of
@@ -42,11 +42,6 @@ class Factor:
         )
 
 
-def is_950() -> bool:
-    """Upstream's pages give the limits of the earlier chips only."""
-    return runtime.chip().family is Family.A5
-
-
 def product_shape(a: Factor, b: Factor) -> tuple[int, int]:
     for factor in (a, b):
         require(factor.matrix.dim() == 2, factor.name, "have 2 dimensions", factor.matrix.shape)
@@ -70,7 +65,7 @@ def product(a: Factor, b: Factor, bias: Tensor | None, group_sizes: list[int] | 
         limit_dtype(a.name, a.matrix, HALF)
         require(not b.is_quantized, b.name, f"be a float, as {a.name} is", b.matrix.dtype)
         limit_dtype(b.name, b.matrix, [a.matrix.dtype])
-        limit_dtype("bias", bias, dict.fromkeys((a.matrix.dtype, *([torch.float32] if is_950() else []))))
+        limit_dtype("bias", bias, dict.fromkeys((a.matrix.dtype, *([torch.float32] if on_950() else []))))
         for factor in (a, b):
             require(factor.scale is None, factor.scale_name, "be None unless both matrices are quantised", "a tensor")
         result = wide.matmul(a.matrix, b.matrix, torch.float32)
@@ -81,7 +76,7 @@ def product(a: Factor, b: Factor, bias: Tensor | None, group_sizes: list[int] | 
     require(
         is_integer == (right.kind is DType.int8), b.name, f"be of the same kind as {a.name}'s {left.kind}", right.kind
     )
-    limit(is_integer or is_950(), a.name, f"be int8, float16 or bfloat16 on {runtime.chip().name}", left.kind)
+    limit(is_integer or on_950(), a.name, f"be int8, float16 or bfloat16 on {runtime.chip().name}", left.kind)
     require(b.scale is not None, b.scale_name, "be given for quantised matrices", None)
     assert b.scale is not None
     in_blocks = a.scale is not None and b.scale.dim() == 2 and (len(b.scale) > 1 or max(groups) > 1)
@@ -92,7 +87,7 @@ def product(a: Factor, b: Factor, bias: Tensor | None, group_sizes: list[int] | 
     if in_blocks:
         assert a.scale is not None
         require(a.scale.dim() == 2, a.scale_name, f"have 2 dimensions, as {b.scale_name} has blocks", a.scale.shape)
-        limit(is_950(), b.scale_name, f"be per tensor or per channel on {runtime.chip().name}", b.scale.shape)
+        limit(on_950(), b.scale_name, f"be per tensor or per channel on {runtime.chip().name}", b.scale.shape)
         return by_blocks(left, right, a.scale, b.scale, groups)
 
     require_shape(b.scale_name, b.scale, (1,), (columns,), (1, columns))

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._core import native
 from torch_npu._hccl import collectives
 from torch_npu._hccl.communicator import NAMED
 from torch_npu._hccl.link import Link
-from torch_npu._ops.checks import A2_AND_LATER, not_emulated, require, running_op
+from torch_npu._ops.checks import not_emulated, require, running_op
 from torch_npu._ops.registry import fused
 
 

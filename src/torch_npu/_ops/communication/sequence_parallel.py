@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import A2_AND_LATER, HALF, limit, limit_dtype, not_emulated, require
-from torch_npu._ops.communication.product import FLOAT8_BIAS, Factor, is_950, limit_common, product, product_shape
+from torch_npu._card.chips import A2_AND_LATER, Family
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import HALF, limit, limit_dtype, not_emulated, require
+from torch_npu._ops.communication.product import FLOAT8_BIAS, Factor, limit_common, product, product_shape
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.quant.dtypes import WIDE_FLOATS, require_kind, resolve, storage_dtype
 from torch_npu._ops.registry import fused
@@ -50,7 +51,7 @@ def _checked_ranks(a: Factor, b: Factor, hcom: str, world_size: int, given: Give
     for name in _OUTPUT_OPTIONS:
         if isinstance(given.get(name), Tensor) or given.get(name):
             not_emulated(name)
-    if not is_950():
+    if not on_950():  # for which upstream's pages give no limits
         limit(mode in ("ai_cpu", "aiv"), "comm_mode", "be 'ai_cpu' or 'aiv'", mode)
         limit(mode != "ai_cpu" or not a.is_quantized, "comm_mode", "be 'aiv' for quantised matrices", mode)
         limit(mode != "aiv" or given.get("gather_output", True), "gather_output", "be True with comm_mode 'aiv'", False)

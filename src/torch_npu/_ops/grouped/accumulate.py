@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from torch_npu._aten import wide
-from torch_npu._card import findings
-from torch_npu._ops.checks import A2_AND_LATER, HALF, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._card.chips import A2_AND_LATER, ONLY_950
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import HALF, limit_dtype, note, require, require_choice, require_rank, require_shape
 from torch_npu._ops.grouped.groups import COUNTS, ENDS, read_groups
 from torch_npu._ops.grouped.product import factors_of_terms, scaled_product
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.quant.codec import decode
 from torch_npu._ops.quant.dtypes import FLOAT8, FP8, DType, kind_of, limit_kind, require_kind
-from torch_npu._ops.quant.limits import ONLY_950, on_950
 from torch_npu._ops.registry import fused
 
 
@@ -44,11 +44,10 @@ def npu_grouped_matmul_add_(
     limit_dtype("weight", weight, (x.dtype,))
     limit_dtype("self", total, (torch.float32,))
     if group_list_type and not on_950():
-        findings.note_difference(
-            "npu_grouped_matmul_add_",
+        note(
             "Before the 950, group_list_type is ignored and group_list is read as running totals.",
+            "Pass group_list.cumsum(0).",
             source="upstream's op_plugin/ops/opapi/GroupedMatmulAddNpuOpApi.cpp",
-            fix="Pass group_list.cumsum(0).",
         )
         group_list_type = ENDS
     groups, m, n = read_groups(group_list, group_list_type, None, len(x)), x.shape[1], weight.shape[1]

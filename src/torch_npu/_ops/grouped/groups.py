@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from torch_npu._aten import wide
-from torch_npu._ops.checks import limit, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._ops.checks import (
+    limit,
+    limit_dtype,
+    require,
+    require_choice,
+    require_integers,
+    require_rank,
+    require_shape,
+)
 
 ENDS, COUNTS, PAIRS = range(3)
 _MOST_GROUPS = 1024
@@ -34,7 +42,7 @@ def read_groups(group_list: Tensor | list[int], style: int | None, experts: int 
     style = style or ENDS
     require_choice("group_list_type", style, (ENDS, COUNTS, PAIRS))
     listed = group_list if isinstance(group_list, Tensor) else torch.tensor(group_list, dtype=torch.int64)
-    require(not listed.is_floating_point(), "group_list", "hold integers", listed.dtype)
+    require_integers("group_list", listed)
     limit_dtype("group_list", listed, (torch.int64,))
     require_rank("group_list", listed, 2 if style == PAIRS else 1)
     limit(len(listed) <= _MOST_GROUPS, "group_list", f"have at most {_MOST_GROUPS} groups", len(listed))

@@ -8,14 +8,24 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import A2_A3, limit, not_emulated, require, require_choice, require_rank, require_shape
+from torch_npu._card.chips import A2_A3, INFERENCE_AND_LATER, Family
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import (
+    limit,
+    limit_choice,
+    not_emulated,
+    on_this_chip,
+    require,
+    require_choice,
+    require_rank,
+    require_shape,
+)
 from torch_npu._ops.grouped.groups import ENDS, PAIRS, Group, empty_rows, from_counts, read_groups
 from torch_npu._ops.grouped.matmul_types import limit_types
 from torch_npu._ops.grouped.product import ACTIVATIONS, Factors, factors_of_terms, split_product, write_product
 from torch_npu._ops.quant.codec import decode, packed_dim, unpacked_shape
 from torch_npu._ops.quant.dtypes import FLOAT8, WIDE_FLOATS, DType, kind_of, operand_kind, resolve, storage_dtype
-from torch_npu._ops.quant.limits import INFERENCE_AND_LATER, fail_as_upstream, limit_choice, on_950, on_this_chip
 from torch_npu._ops.registry import fused
 
 _UNSPLIT, _ROWS, _TERMS = -1, 0, 2
@@ -67,9 +77,9 @@ def _read(x: list[Tensor], weight: list[Tensor], options: dict[str, Any]) -> _Ca
     if "x_dtype" not in options:
         group_list, group_type = group_list or None, _ROWS if group_list or split_item >= 2 else _UNSPLIT
     elif group_type is None:
-        fail_as_upstream("npu_grouped_matmul: Requires manual passing group_type, current is None.")
+        raise refusal("npu_grouped_matmul: Requires manual passing group_type, current is None.", Code.TYPE)
     elif group_type not in (_UNSPLIT, _ROWS, _TERMS):
-        fail_as_upstream(f"npu_grouped_matmul: The group type must be -1, 0 or 2, but now is [{group_type}].")
+        raise refusal(f"npu_grouped_matmul: The group type must be -1, 0 or 2, but now is [{group_type}].", Code.TYPE)
     for tensor in x:
         require_rank("x", tensor, *(range(2, 7) if split_item < 2 and group_list is None else [2]))
     for tensor in weight:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_npu._ops.checks import require, require_shape
+from torch_npu._card.units import ceil_div
+from torch_npu._ops.checks import require, require_shape, required
 from torch_npu._ops.grouped.groups import Group, multiply_into
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.codec import decode_quant_param, decode_scale, encode
@@ -79,8 +80,7 @@ def scaled_product(factors: Factors) -> Tensor:
     """The float32 product of quantised operands. An integer bias joins the sum, and a float one the scaled result."""
     x, weight, token_scale, bias = factors.x, factors.weight, factors.token_scale, factors.bias
     scale = factors.antiquant_scale if factors.scale is None else factors.scale
-    require(scale is not None, "scale", "be given, unless int8 operands give int32", None)
-    assert scale is not None
+    scale = required("scale", scale, "unless int8 operands give int32")
     if scale.itemsize == 1:
         y = _with_mx_scales(x, token_scale, -1, "x") @ _with_mx_scales(weight, scale, 0, "weight")
     elif x.is_floating_point() and scale.dim() == 2:
@@ -117,7 +117,7 @@ def _with_mx_scales(values: Tensor, scale: Tensor | None, axis: int, name: str) 
 
 
 def _by_tiles(x: Tensor, weight: Tensor, token_scale: Tensor | None, scale: Tensor) -> Tensor:
-    deep, wide = (-(-size // TILE) for size in weight.shape)
+    deep, wide = (ceil_div(size, TILE) for size in weight.shape)
     require_shape("each group's scale", scale, (deep, wide))
     require(token_scale is not None, "per_token_scale", "be given with a scale for each tile", None)
     require_shape("each group's scale of x", token_scale, (len(x), deep))
@@ -130,8 +130,7 @@ def split_product(factors: Factors, *, sums: torch.dtype) -> Tensor:
     The bias is there to undo that, so it comes before the tokens' scales. `sums` holds each half's running total.
     """
     x, weight, scale = factors.x, factors.weight, factors.scale
-    require(scale is not None, "scale", "be given for int8 by int4", None)
-    assert scale is not None
+    scale = required("scale", scale, "for int8 by int4")
     rows = _by_runs_of_terms("scale", decode_scale(scale), weight)
     halves, size = torch.cat((x >> 4, (x & 15) - 8)), len(weight) // len(rows)
     total = x.new_zeros((len(halves), weight.shape[1]), dtype=sums)
@@ -156,11 +155,11 @@ def factors_of_terms(
     is_mx = scale.itemsize == 1
     block = 2 * mx.BLOCK if is_mx else TILE
     blocks, pair = k // block + groups, (2,) * is_mx
-    shapes = (blocks, n, 2) if is_mx else (blocks, -(-n // TILE)), (m, blocks, *pair)
+    shapes = (blocks, n, 2) if is_mx else (blocks, ceil_div(n, TILE)), (m, blocks, *pair)
     if is_mx or (token_scale is not None and (scale.shape, token_scale.shape) == shapes):
         require_shape("the scale of weight", scale, shapes[0])
         require_shape("the scale of x", token_scale, shapes[1])
-        first, count = group.start // block + group.expert, -(-(group.end - group.start) // block)
+        first, count = group.start // block + group.expert, ceil_div(group.end - group.start, block)
         factors.scale = scale.narrow(0, first, count)
         factors.token_scale = None if token_scale is None else token_scale.narrow(1, first, count)
     else:

@@ -7,8 +7,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_npu._card import formats
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.runtime import on_950
 from torch_npu._core import dispatch, native
-from torch_npu._ops.checks import A2_AND_LATER, limit, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._ops.checks import (
+    limit,
+    limit_choice,
+    limit_dtype,
+    on_this_chip,
+    require,
+    require_choice,
+    require_rank,
+    require_shape,
+)
 from torch_npu._ops.grouped.groups import COUNTS, ENDS, read_groups
 from torch_npu._ops.grouped.product import Factors, scaled_product, split_product
 from torch_npu._ops.quant import mx
@@ -27,7 +38,6 @@ from torch_npu._ops.quant.dtypes import (
     resolve,
     storage_dtype,
 )
-from torch_npu._ops.quant.limits import limit_choice, on_950, on_this_chip
 from torch_npu._ops.quant.scaling import quantize_rows
 from torch_npu._ops.registry import REGISTRY, fused
 

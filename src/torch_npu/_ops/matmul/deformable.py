@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.checks import limit, require, require_shape
 from torch_npu._ops.matmul.conv import Sizes, npu_conv2d_backward, require_filters
 from torch_npu._ops.registry import fused
@@ -46,12 +45,8 @@ class _Geometry(NamedTuple):
         require_shape("offset", offset, (batch, (2 + self.modulated) * parts * taps, height, width))
         limit(taps <= 2048, "kernel_size", "have at most 2048 taps", self.kernel)
         limit(taps * weight.shape[1] <= 65535, "weight", "have at most 65535 elements in a filter", weight.shape)
-        return (batch, weight.shape[0], height, width), (
-            batch,
-            channels,
-            height * self.kernel[0],
-            width * self.kernel[1],
-        )
+        samples = (batch, channels, height * self.kernel[0], width * self.kernel[1])
+        return (batch, weight.shape[0], height, width), samples
 
     def _steps(self, x: Tensor, axis: int) -> int:
         reach = (self.kernel[axis] - 1) * self.dilation[2 + axis] + 1
@@ -98,7 +93,7 @@ def _corners(x: Tensor, column: Tensor, row: Tensor) -> Iterator[_Corner]:
 
 
 def _result_dtype(x: Tensor) -> torch.dtype:
-    return x.dtype if runtime.chip().family is Family.A5 else torch.float32
+    return x.dtype if on_950() else torch.float32
 
 
 def _empty_results(

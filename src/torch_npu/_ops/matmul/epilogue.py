@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torch_npu._aten import wide
 from torch_npu._card import options
-from torch_npu._ops.checks import FLOATS, HALF, limit_dtype, require, require_choice
+from torch_npu._ops.checks import FLOATS, HALF, broadcasts_to, limit_dtype, require, require_choice
 from torch_npu._ops.registry import fused
 
 _TYPES = ("", "add", "mul", "gelu_erf", "gelu_tanh", "16cast32")
@@ -32,8 +32,7 @@ def _empty_result(x1: Tensor, x2: Tensor, *, bias: Tensor | None, x3: Tensor | N
         require(False, "x3", f"be None for fused_op_type {fused_op_type!r}", x3.shape)
     for name, tensor in (("bias", bias), ("x3", x3)):
         if tensor is not None:
-            sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-            fits = tensor.dim() <= len(shape) and all(size in (1, full) for size, full in sizes)
+            fits = broadcasts_to(tensor.shape, shape)
             require(fits, name, f"broadcast to the product's shape {list(shape)}", tensor.shape)
     return x1.new_empty(shape, dtype=torch.float32 if fused_op_type == "16cast32" else x1.dtype)
 

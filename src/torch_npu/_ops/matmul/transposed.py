@@ -5,18 +5,9 @@ from torch import Tensor
 
 from torch_npu._aten import wide
 from torch_npu._card import runtime
-from torch_npu._card.errors import Code, Module, suffix
-from torch_npu._ops.checks import (
-    A2_A3,
-    A2_AND_LATER,
-    FLOATS,
-    HALF,
-    limit,
-    limit_dtype,
-    require,
-    require_rank,
-    require_shape,
-)
+from torch_npu._card.chips import A2_A3, A2_AND_LATER
+from torch_npu._card.errors import Code, refusal
+from torch_npu._ops.checks import FLOATS, HALF, SCALE_WORDS, limit, limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.quant import codec
 from torch_npu._ops.quant.dtypes import DType
 from torch_npu._ops.registry import fused
@@ -26,7 +17,7 @@ def _permutation(name: str, given: list[int] | None, *choices: list[int]) -> lis
     """The first choice is the default."""
     if given is not None and list(given) not in choices:
         text = f"{name} should be {' or '.join(map(str, choices))}, but got {list(given)}."
-        raise RuntimeError(text + suffix(Module.OPS, Code.VALUE))
+        raise refusal(text, Code.VALUE)
     return choices[0] if given is None else given
 
 
@@ -38,7 +29,7 @@ def _operands(
         require_rank(name, tensor, 3)
         if tensor.dtype not in FLOATS:
             text = f"{name}'s type supported for float16, float32 and bfloat16, but now is {tensor.dtype}."
-            raise RuntimeError(text + suffix(Module.OPS, Code.TYPE))
+            raise refusal(text, Code.TYPE)
     _permutation("perm_y", perm_y, [1, 0, 2])
     left = x.permute(_permutation("perm_x1", perm_x1, [0, 1, 2], [1, 0, 2]))
     right = weight.permute(_permutation("perm_x2", perm_x2, [0, 1, 2], [0, 2, 1]))
@@ -86,7 +77,7 @@ def npu_transpose_batchmatmul(
     y = _empty_result(x, weight, bias=bias, scale=scale, batch_split_factor=batch_split_factor, **perms)
     left, right = _operands(x, weight, **perms)
     batch, depth, columns = right.shape
-    limit_dtype("scale", scale, (torch.int64, torch.uint64))
+    limit_dtype("scale", scale, SCALE_WORDS)
     require_shape("scale", scale, (batch * columns,))
     if runtime.chip().family in A2_A3:
         limit(

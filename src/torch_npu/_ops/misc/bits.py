@@ -4,10 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_npu._card.units import ceil_div, round_up
 from torch_npu._ops.checks import limit, limit_dtype, require, require_rank
 from torch_npu._ops.registry import fused
 
 _SIGNED = (torch.float16, torch.float32)
+
+
+def mask_bytes(count: int) -> int:
+    """The card pads a dropout mask to 128 bits."""
+    return round_up(count, 128) // 8
 
 
 def pack_bits(flags: Tensor, length: int) -> Tensor:
@@ -28,7 +34,7 @@ def _places(like: Tensor) -> Tensor:
 def npu_sign_bits_pack(x: Tensor, size: int) -> Tensor:
     require_rank("input", x, 1)
     limit_dtype("input", x, _SIGNED)
-    length = (x.shape[0] + 7) // 8
+    length = ceil_div(x.shape[0], 8)
     require(size > 0 and length % size == 0, "size", f"divide the {length} packed bytes", size)
     return pack_bits(~(x < 0), length).view(size, length // size)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import ONLY_950
 from torch_npu._core import dispatch
 from torch_npu._ops.checks import limit_chip, not_emulated, require
 from torch_npu._ops.quant import codec
@@ -60,7 +60,7 @@ def _empty_result(x: Tensor, source: DType, target: DType) -> Tensor:
 def _convert(x: Tensor, source: DType, target: DType) -> Tensor:
     y = _empty_result(x, source, target)
     for kind in {source, target} & {*FLOAT8, *_FOUR_BITS}:
-        limit_chip([Family.A5], f"a cast of {kind}")
+        limit_chip(ONLY_950, f"a cast of {kind}")
     if source is DType.int4:
         not_emulated(_FROM_INT4)
     require(source not in FP4 or x.itemsize == 1, "input", f"hold {source} in bytes", x.dtype)

@@ -5,12 +5,8 @@ from torch import Tensor
 
 from torch_npu._core import dispatch, native
 from torch_npu._ops.checks import FLOATS, limit_dtype, require
-from torch_npu._ops.misc.bits import pack_bits, unpack_bits
+from torch_npu._ops.misc.bits import mask_bytes, pack_bits, unpack_bits
 from torch_npu._ops.registry import fused
-
-
-def _mask_length(x: Tensor) -> int:
-    return (x.numel() + 127) // 128 * 16
 
 
 def _check(name: str, x: Tensor, p: float) -> None:
@@ -27,13 +23,13 @@ def _scaled_where(kept: Tensor, x: Tensor, p: float) -> Tensor:
     differentiable=("self",),
     backward=lambda grad, result1, p: torch.ops.npu.npu_dropout_backward(grad, result1, p),
     random=True,
-    fake=lambda x, p: (x.new_empty(x.shape), x.new_empty(_mask_length(x), dtype=torch.uint8)),
+    fake=lambda x, p: (x.new_empty(x.shape), x.new_empty(mask_bytes(x.numel()), dtype=torch.uint8)),
 )
 def _npu_dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     _check("input", x, p)
     generator = native.host_generator(*dispatch.draw_seed_and_offset())
     kept = x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
-    return _scaled_where(kept, x, p), pack_bits(kept, _mask_length(x))
+    return _scaled_where(kept, x, p), pack_bits(kept, mask_bytes(x.numel()))
 
 
 @fused(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.cache.pages import store
 from torch_npu._ops.checks import require, require_shape
 
@@ -11,7 +12,7 @@ def slots_in_blocks(name: str, blocks: Tensor, lengths: list[int], cache: Tensor
     """Each sequence fills whole blocks from their start, and takes the next ones that `blocks` lists."""
     room, block_size = cache.shape[:2]
     require(block_size > 0, "the cache", "have blocks of at least one token", block_size)
-    counts = [-(-length // block_size) for length in lengths]
+    counts = [ceil_div(length, block_size) for length in lengths]
     require(blocks.numel() == sum(counts), name, f"name {sum(counts)} blocks", blocks.shape)
     last = int(blocks.max()) if blocks.numel() else -1
     require(last < room or not room, name, f"lie within the cache's {room} blocks", f"block {last}")

@@ -6,17 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings
-from torch_npu._ops.checks import (
-    A2_AND_LATER,
-    HALF,
-    limit,
-    limit_dtype,
-    require,
-    require_choice,
-    require_rank,
-    require_shape,
-)
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._ops.checks import HALF, limit, limit_dtype, note, require, require_choice, require_rank, require_shape
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.mla.caches import slots_in_blocks, write
 from torch_npu._ops.norm.rms import rms_norm
@@ -124,10 +115,8 @@ def npu_kv_rmsnorm_rope_cache(
     if not options["is_output_kv"]:  # the card leaves them unwritten
         return tuple(result.fill_(math.nan) for result in results)
     if mode == "Norm":
-        findings.note_difference(
-            "npu_kv_rmsnorm_rope_cache",
+        note(
             "With cache_mode Norm the card ignores is_output_kv, and leaves the last two results unwritten.",
-            source="upstream's documentation of torch_npu.npu_kv_rmsnorm_rope_cache",
-            fix="Read the values from the caches, or use a paged cache_mode.",
+            "Read the values from the caches, or use a paged cache_mode.",
         )
     return results[0].copy_(key), results[1].copy_(value)

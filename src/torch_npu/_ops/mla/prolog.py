@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._aten.wide import matmul
 from torch_npu._ops.attention.layouts import length_of, spans_ending_at
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_rank, require_shape
+from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_rank, require_shape, required
 from torch_npu._ops.mla.caches import slots_in_blocks, write
 from torch_npu._ops.mla.prolog_call import MXFP8, PER_TILE, PLAIN, PrologCall
 from torch_npu._ops.norm.rms import rms_norm
@@ -117,8 +117,7 @@ def _slots(call: PrologCall) -> Tensor | None:
     if not call.cache_mode.startswith("PA"):
         limit(index is None, "cache_index", f"be None with cache_mode {call.cache_mode}", "a tensor")
         return None
-    require(index is not None, "cache_index", f"be given with cache_mode {call.cache_mode}", None)
-    assert index is not None
+    index = required("cache_index", index, f"with cache_mode {call.cache_mode}")
     require_rank("kv_cache", call.kv_cache, 4)
     size = call.kv_cache.shape[1]
     limit(size % 16 == 0 and size <= 1024, "kv_cache", "have a block size that is a multiple of 16, up to 1024", size)
@@ -128,8 +127,7 @@ def _slots(call: PrologCall) -> Tensor | None:
         return index.flatten()
     if len(tokens) == 2:
         return slots_in_blocks("cache_index", index, [tokens[1]] * tokens[0], call.kv_cache)
-    require(ends is not None, "actual_seq_len", f"be given with cache_mode {call.cache_mode} and a 2-D token_x", None)
-    assert ends is not None
+    ends = required("actual_seq_len", ends, f"with cache_mode {call.cache_mode} and a 2-D token_x")
     require_rank("actual_seq_len", ends, 1)
     lengths = list(map(length_of, spans_ending_at("actual_seq_len", ends.long().tolist(), tokens[0])))
     require(sum(lengths) == tokens[0], "actual_seq_len", f"end at the {tokens[0]} tokens given", sum(lengths))

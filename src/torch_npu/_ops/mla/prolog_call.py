@@ -5,18 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import ONLY_950
 from torch_npu._ops.cache.pages import has_nz_format
 from torch_npu._ops.checks import (
     limit,
     limit_chip,
     limit_dtype,
+    note,
     require,
     require_choice,
     require_rank,
     require_shape,
-    running_op,
 )
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.dtypes import DType, kind_of, require_kind
@@ -101,7 +100,7 @@ class PrologCall:
         weights, cache = self.weight_quant_mode, self.kv_cache_quant_mode
         require_choice("weight_quant_mode", weights, range(len(_KINDS)))
         if weights > INT8:
-            limit_chip([Family.A5], f"weight_quant_mode {weights}")
+            limit_chip(ONLY_950, f"weight_quant_mode {weights}")
         caches = (0,) if weights == PLAIN else (0, PER_TENSOR if self.quantises_tokens else PER_CHANNEL, PER_TILE)
         require_choice(f"kv_cache_quant_mode, with weight_quant_mode {weights},", cache, caches)
         implied = {"query_quant_mode": PER_TENSOR, "ckvkr_repo_mode": PER_TILE, "quant_scale_repo_mode": PER_TILE}
@@ -149,11 +148,9 @@ class PrologCall:
                 f"{name}, in these quant modes,", kind_of(name, tensor, getattr(self, f"{name}_dtype")), [needed]
             )
             if name.startswith("weight") and not has_nz_format(tensor):
-                findings.note_difference(
-                    running_op.get(),
+                note(
                     f"The card takes {name} only in the FRACTAL_NZ format.",
-                    source=f"upstream's documentation of torch_npu.{running_op.get()}",
-                    fix=f"Pass torch_npu.npu_format_cast({name}, 29).",
+                    f"Pass torch_npu.npu_format_cast({name}, 29).",
                 )
         if self.kv_cache_quant_mode != PER_TILE:
             needed = DType.int8 if self.kv_cache_quant_mode == PER_CHANNEL else DType.bfloat16

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import A2_A3, A2_AND_LATER, limit, limit_dtype, require, require_choice, require_shape
+from torch_npu._card.chips import A2_A3, A2_AND_LATER
+from torch_npu._ops.checks import limit, limit_dtype, require, require_choice, require_shape
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.mla.prolog import CLIPPING, Results, empty_results, run
 from torch_npu._ops.mla.prolog_call import INT8, PER_CHANNEL, PER_TENSOR, PLAIN, QUERY_WEIGHT_ONLY, PrologCall

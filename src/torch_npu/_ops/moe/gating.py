@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import findings
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER
+from torch_npu._card.units import round_up
 from torch_npu._ops.checks import (
-    A2_AND_LATER,
     FLOATS,
+    INDICES,
     limit,
     limit_dtype,
     require,
@@ -29,7 +30,7 @@ _MOST_EXPERTS = 2048
     "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)",
     differentiable=(),
     # The 310P is not on the op's page, but vllm-ascend calls it there.
-    chips=(*A2_AND_LATER, Family.INFERENCE_310P),
+    chips=INFERENCE_AND_LATER,
 )
 def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None, k: int) -> tuple[Tensor, Tensor, Tensor]:
     require_rank("x", x, 2, 3)
@@ -66,7 +67,7 @@ def _check_groups(experts: int, k: int, k_group: int, group_count: int) -> None:
     size = experts // group_count
     require(1 <= k <= size * k_group, "k", f"be in [1, {size * k_group}], the experts in the chosen groups", k)
     limit(size > 2, "group_count", "leave more than 2 experts in a group", f"groups of {size}")
-    padded = -(-size // 32) * 32 * group_count
+    padded = round_up(size, 32) * group_count
     limit(padded <= _MOST_EXPERTS, "x", f"have at most {_MOST_EXPERTS} experts, with groups padded to 32", padded)
 
 
@@ -138,8 +139,8 @@ def npu_moe_gating_top_k(
     if input_ids is not None and tid2eid is not None:
         require_shape("input_ids", input_ids, (tokens,))
         require_shape("tid2eid", tid2eid, (*tid2eid.shape[:1], k))
-        limit_dtype("input_ids", input_ids, router.INDICES)
-        limit_dtype("tid2eid", tid2eid, router.INDICES)
+        limit_dtype("input_ids", input_ids, INDICES)
+        limit_dtype("tid2eid", tid2eid, INDICES)
         router.require_within("input_ids", input_ids, 0, len(tid2eid))
         chosen = tid2eid[input_ids.long()].long()
         router.require_within("tid2eid", chosen, 0, experts)

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import A2_AND_LATER, FLOATS, limit, limit_dtype, require, require_rank, require_shape
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import FLOATS, INDICES, limit, limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.moe import router
 from torch_npu._ops.registry import fused
 
@@ -49,9 +49,9 @@ def npu_moe_token_permute(
     rows = len(_permuted_shapes(tokens.to("meta"), indices, num_out_tokens, padded_mode)[0])
     _require_unpadded(padded_mode)
     require(len(indices) == len(tokens), "indices", f"have a row for each of {len(tokens)} tokens", indices.shape)
-    if runtime.chip().family is not Family.A5:
+    if not on_950():
         limit_dtype("tokens", tokens, (*FLOATS, torch.int8))
-    limit_dtype("indices", indices, router.INDICES)
+    limit_dtype("indices", indices, INDICES)
     choices = _choices_in(indices)
     limit(choices <= _MOST_CHOICES, "indices", f"name at most {_MOST_CHOICES} experts for a token", choices)
     limit(indices.numel() < _MOST_SLOTS, "indices", f"have fewer than {_MOST_SLOTS} elements", indices.shape)
@@ -61,7 +61,7 @@ def npu_moe_token_permute(
 
 def _slots(sorted_indices: Tensor, tokens: int, choices: int, rows: int) -> Tensor:
     """A slot past the last row is one that `num_out_tokens` dropped."""
-    limit_dtype("sorted_indices", sorted_indices, router.INDICES)
+    limit_dtype("sorted_indices", sorted_indices, INDICES)
     needed = f"have {choices} elements for each of {tokens} tokens"
     require(sorted_indices.numel() == tokens * choices, "sorted_indices", needed, sorted_indices.shape)
     router.require_within("sorted_indices", sorted_indices, router.NO_SLOT, max(rows, tokens * choices))
@@ -128,7 +128,7 @@ _UNPERMUTE_ARGUMENTS = (
     backward=_unpermute_backward,
     fake=_unpermuted_shape,
     # The 310P is not in the op's documentation, but vllm-ascend calls it there.
-    chips=(*A2_AND_LATER, Family.INFERENCE_310P),
+    chips=INFERENCE_AND_LATER,
 )
 def npu_moe_token_unpermute(
     permuted: Tensor, sorted_indices: Tensor, probs: Tensor | None, padded_mode: bool, restore_shape: list[int] | None
@@ -143,7 +143,7 @@ def npu_moe_token_unpermute(
 
 
 def _kept_for_backward(permuted: Tensor, probs: Tensor | None) -> Tensor | None:
-    return permuted.clone() if probs is not None or runtime.chip().family is Family.A5 else None
+    return permuted.clone() if probs is not None or on_950() else None
 
 
 @fused(

@@ -5,15 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import require
+from torch_npu._ops.checks import require, require_integers
 
-INDICES = (torch.int32, torch.int64)
 NO_SLOT = -1
 
 
 def require_within(argument: str, indices: Tensor, low: int, end: int) -> None:
     """The card does not look, and reads or writes whatever memory such an index points at."""
-    require(not indices.is_floating_point(), argument, "hold integers", indices.dtype)
+    require_integers(argument, indices)
     if indices.numel():
         least, most = map(int, indices.aminmax())
         require(low <= least and most < end, argument, f"lie in [{low}, {end})", least if least < low else most)

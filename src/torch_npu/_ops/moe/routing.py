@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._ops.checks import (
-    A2_AND_LATER,
     FLOATS,
     limit,
     limit_dtype,
@@ -12,6 +12,7 @@ from torch_npu._ops.checks import (
     require_choice,
     require_rank,
     require_shape,
+    required,
 )
 from torch_npu._ops.moe import router
 from torch_npu._ops.registry import fused
@@ -115,8 +116,7 @@ def npu_moe_finalize_routing(
         return router.combine(rows, slots, scales, rows.dtype)
     total = router.combine(rows, slots, scales, torch.float32)
     if bias is not None:
-        require(experts is not None, "export_for_source_row", "be given with bias", None)
-        assert experts is not None
+        experts = required("export_for_source_row", experts, "with bias")
         require_shape("bias", bias, (*bias.shape[:1], hidden))
         require_shape("export_for_source_row", experts, (tokens, choices))
         limit_dtype("bias", bias, (rows.dtype,))

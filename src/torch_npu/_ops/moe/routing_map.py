@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import A2_AND_LATER, FLOATS, limit, limit_dtype, require, require_rank, require_shape
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_rank, require_shape, required
 from torch_npu._ops.moe import router
 from torch_npu._ops.registry import fused
 
 
 def _mask(routing_map: Tensor | None, tokens: int, choices: int | None) -> Tensor:
     """`choices` is how many experts every token must have, if they must all have as many."""
-    require(routing_map is not None, "routing_map", "be given with probs", None)
-    assert routing_map is not None
+    routing_map = required("routing_map", routing_map, "with probs")
     require_rank("routing_map", routing_map, 2)
     require_shape("routing_map", routing_map, (tokens, routing_map.shape[1]))
     limit_dtype("routing_map", routing_map, (torch.bool, torch.int8))
@@ -262,8 +262,7 @@ def npu_moe_token_unpermute_with_routing_map_grad(
     if probs is None:
         return router.grad_of_rows(grad, slots, None, rows, grad.dtype), None
 
-    require(permuted is not None, "permuted_tokens", "be given with probs", None)
-    assert permuted is not None
+    permuted = required("permuted_tokens", permuted, "with probs")
     require_shape("permuted_tokens", permuted, (rows, grad.shape[1]))
     require_shape("probs", probs, (tokens, *probs.shape[-1:]))
     if drop_and_pad:

@@ -7,13 +7,24 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._card.chips import INFERENCE_AND_LATER, Family
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import (
+    FLOATS,
+    limit,
+    limit_choice,
+    limit_dtype,
+    on_this_chip,
+    require,
+    require_choice,
+    require_integers,
+    require_rank,
+    require_shape,
+)
 from torch_npu._ops.moe import quant_modes, router
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.codec import unpacked_shape
 from torch_npu._ops.quant.dtypes import FP4, FP8, DType, kind_of
-from torch_npu._ops.quant.limits import INFERENCE_AND_LATER, limit_choice, on_950, on_this_chip
 from torch_npu._ops.registry import fused
 
 _CUMULATIVE, _COUNTS, _PAIRS = range(3)
@@ -168,7 +179,7 @@ def npu_moe_init_routing_v2(x: Tensor, expert_idx: Tensor, **options: Any) -> tu
     if not len(x):
         return _blank_results(x, layout, 0, **options)
     require_choice("row_idx_type", options["row_idx_type"], (0, 1))
-    require(not expert_idx.is_floating_point(), "expert_idx", "hold integers", expert_idx.dtype)
+    require_integers("expert_idx", expert_idx)
     limit_dtype("expert_idx", expert_idx, (torch.int32,))
     _check_quantization(x, layout.end - layout.first, mode, scale, offset, options["x_dtype"])
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import A2_AND_LATER, FLOATS, limit, limit_dtype, require, require_shape
+from torch_npu._card.chips import INFERENCE_AND_LATER, Family
+from torch_npu._ops.checks import FLOATS, limit, limit_dtype, limit_rank, require, require_shape
 from torch_npu._ops.no_derivative import refuse_backward
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles, tiles_with_scratch, widened
@@ -42,7 +42,7 @@ def _empty_results(x: Tensor, gamma: Tensor, epsilon: float = 0) -> tuple[Tensor
 
 def _limit_input(name: str, x: Tensor) -> None:
     limit_dtype(name, x, FLOATS)
-    limit(x.dim() <= 8, name, "have at most 8 dimensions", x.shape)
+    limit_rank(name, x)
 
 
 @fused(
@@ -88,7 +88,7 @@ def npu_rms_norm_backward(dy: Tensor, x: Tensor, gamma: Tensor, rstd: Tensor) ->
     "npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor, Tensor)",
     differentiable=(),
     fake=lambda x1, x2, gamma, epsilon: (*_empty_results(x1, gamma), x1.new_empty(x1.shape)),
-    chips=(Family.INFERENCE_310P, *A2_AND_LATER),
+    chips=INFERENCE_AND_LATER,
 )
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
     _limit_input("x1", x1)

@@ -6,11 +6,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings, runtime
-from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, suffix
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.runtime import on_950
 from torch_npu._core import dispatch
-from torch_npu._ops.checks import FLOATS, HALF, limit, limit_dtype, require, require_shape, running_op
+from torch_npu._ops.checks import FLOATS, HALF, limit, limit_dtype, note, require, require_shape
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.tiles import tiles
 
@@ -36,11 +35,10 @@ def _check(grad: Tensor, out: list[Tensor]) -> None:
 def _as_the_card_sees(scalars: list[float], dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
     """Upstream passes the scalars to its kernel as tensors of `dtype`."""
     if dtype in HALF:
-        findings.note_difference(
-            running_op.get(),
+        note(
             f"The card rounds the betas, lr and epsilon to {dtype}, where 0.999 can become 1 and 1e-8 can become 0.",
+            "Keep the parameters and the optimizer's state in float32.",
             source="op_plugin/ops/aclops/ApplyAdamWKernelNpu.cpp and ApplyAdamKernelNpu.cpp",
-            fix="Keep the parameters and the optimizer's state in float32.",
         )
     return torch.tensor(scalars, dtype=dtype, device=device).float().unbind()
 
@@ -70,7 +68,7 @@ def npu_apply_adam(
 ) -> None:
     """The powers include this step. `use_locking` has no effect on results."""
     _check(grad, out)
-    dtype = torch.float32 if runtime.chip().family is Family.A5 else out[0].dtype
+    dtype = torch.float32 if on_950() else out[0].dtype
     scalars = [beta1_power, beta2_power, lr, beta1, beta2, epsilon]
     power1, power2, rate, decay1, decay2, eps = _as_the_card_sees(scalars, dtype, grad.device)
     step = rate * (1 - power2).sqrt() / (1 - power1)
@@ -119,7 +117,7 @@ def _define_without_out(name: str, arguments: str) -> None:
 
     def refuse(*_: object) -> NoReturn:
         text = f"{name} is not implemented for Tensor: pass out=(var, m, v)."
-        raise RuntimeError(text + suffix(Module.OPS, Code.PARAM))
+        raise refusal(text, Code.PARAM)
 
     dispatch.library("npu").define(f"{name}({arguments}) -> {_RESULTS}")
     dispatch.register_kernel(f"npu::{name}", refuse, "CompositeImplicitAutograd")

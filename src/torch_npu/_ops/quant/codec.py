@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import not_emulated, require, require_choice
+from torch_npu._ops.checks import SCALE_WORDS, not_emulated, require, require_choice
 from torch_npu._ops.quant.dtypes import FP4, FP8, DType, storage_dtype
 
 ROUND_MODES = ("rint", "round", "floor", "ceil", "trunc")
@@ -137,11 +137,11 @@ def decode_quant_param(word: Tensor) -> tuple[Tensor, Tensor]:
     return truncate_to_fp19(word.int().view(torch.float32)), ((word << 18) >> 55).float()
 
 
-def decode_scale(scale: Tensor, kind: DType | None = None) -> Tensor:
+def decode_scale(scale: Tensor) -> Tensor:
     """Any scale as float32: a float, a word from `npu_trans_quant_param`, or e8m0, for which plain bytes are taken."""
-    if scale.dtype in (torch.int64, torch.uint64):
+    if scale.dtype in SCALE_WORDS:
         return decode_quant_param(scale)[0]
-    if kind is DType.float8_e8m0fnu or (kind is None and scale.dtype in (torch.uint8, torch.int8)):
+    if scale.dtype in (torch.uint8, torch.int8):
         return decode(scale, DType.float8_e8m0fnu)
     return scale.float()
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._card.errors import Code
-from torch_npu._ops.checks import limit, require
+from torch_npu._ops.checks import limit, one_of, require
 
 
 class DType(enum.IntEnum):
@@ -126,14 +126,9 @@ def storage_dtype(kind: DType) -> torch.dtype:
 
 def require_kind(argument: str, kind: DType, kinds: Collection[DType]) -> None:
     if kind not in kinds:
-        require(False, argument, f"be {_one_of(kinds)}", kind)
+        require(False, argument, f"be {one_of(kinds)}", kind)
 
 
 def limit_kind(argument: str, kind: DType, kinds: Collection[DType], when: str = "") -> None:
     if kind not in kinds:
-        limit(False, argument, f"be {_one_of(kinds)} {when}".rstrip(), kind, Code.TYPE)
-
-
-def _one_of(kinds: Collection[DType]) -> str:
-    *others, last = map(str, kinds)
-    return f"{', '.join(others)} or {last}" if others else last
+        limit(False, argument, f"be {one_of(kinds)} {when}".rstrip(), kind, Code.TYPE)

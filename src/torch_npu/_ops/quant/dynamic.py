@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.runtime import on_950
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.checks import (
-    A2_AND_LATER,
     HALF,
     limit,
+    limit_choice,
     limit_dtype,
+    limit_not_empty,
     not_emulated,
+    on_this_chip,
     require,
     require_choice,
     require_rank,
@@ -19,7 +24,7 @@ from torch_npu._ops.checks import (
 )
 from torch_npu._ops.quant.codec import LARGEST, empty_codes, encode
 from torch_npu._ops.quant.dtypes import INTEGERS, DType, resolve
-from torch_npu._ops.quant.limits import group_ends, limit_choice, limit_not_empty, limit_target, on_950, on_this_chip
+from torch_npu._ops.quant.limits import group_ends, limit_target
 from torch_npu._ops.quant.scaling import divide, join_blocks, largest_magnitude, split_blocks
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
@@ -145,9 +150,7 @@ def _empty_block_results(
     require_rank("x", x, 2, 3)
     require(row_block_size > 0, "row_block_size", "be positive", row_block_size)
     require(col_block_size > 0, "col_block_size", "be positive", col_block_size)
-    blocks = (
-        (size + step - 1) // step for size, step in zip(x.shape[-2:], (row_block_size, col_block_size), strict=True)
-    )
+    blocks = (ceil_div(size, step) for size, step in zip(x.shape[-2:], (row_block_size, col_block_size), strict=True))
     return empty_codes(x, resolve("dst_type", dst_type)), x.new_empty((*x.shape[:-2], *blocks), dtype=torch.float32)
 
 

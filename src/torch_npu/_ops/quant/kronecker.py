@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from torch_npu._aten import wide
-from torch_npu._ops.checks import A2_AND_LATER, HALF, limit, limit_dtype, require, require_rank, require_shape
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._ops.checks import HALF, limit, limit_dtype, limit_not_empty, require, require_rank, require_shape
 from torch_npu._ops.quant import microscaling
 from torch_npu._ops.quant.codec import LARGEST, empty_codes
 from torch_npu._ops.quant.dtypes import DType, resolve
-from torch_npu._ops.quant.limits import limit_not_empty, limit_target
+from torch_npu._ops.quant.limits import limit_target
 from torch_npu._ops.quant.scaling import quantize_rows
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles

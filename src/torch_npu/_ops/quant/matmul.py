@@ -5,7 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import limit, not_emulated, require, require_rank, require_shape
+from torch_npu._card.chips import INFERENCE_AND_LATER
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.rules.upstream import in_kernel
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import (
+    SCALE_WORDS,
+    limit,
+    limit_not_empty,
+    not_emulated,
+    on_this_chip,
+    refuse,
+    require,
+    require_rank,
+    require_shape,
+)
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.codec import decode_quant_param, decode_scale, encode, encode_quant_param, truncate_to_fp19
 from torch_npu._ops.quant.dtypes import (
@@ -19,7 +33,6 @@ from torch_npu._ops.quant.dtypes import (
     resolve,
     storage_dtype,
 )
-from torch_npu._ops.quant.limits import INFERENCE_AND_LATER, limit_not_empty, on_950, on_this_chip, refuse_as_upstream
 from torch_npu._ops.quant.matmul_types import limit_types
 from torch_npu._ops.quant.scaled_product import (
     Operand,
@@ -36,7 +49,6 @@ from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
 _W4A8_PER_CHANNEL = "int8 by int4 with a 1-dimensional scale"
-_WORDS = (torch.int64, torch.uint64)
 
 
 def _empty_result(
@@ -135,9 +147,8 @@ def _limit_transposes(a: Operand, b: Operand, a_scale: Tensor | None, b_scale: T
         return
     for operand, argument, scale in ((a, "pertoken_scale", a_scale), (b, "scale", b_scale)):
         if {is_transposed(operand.stored, -2), is_transposed(scale, -trailing)} == {True, False}:
-            refuse_as_upstream(
-                f"Input {operand.name} tensor and {argument} tensor's transpose are not same, please check input."
-            )
+            text = f"Input {operand.name} tensor and {argument} tensor's transpose are not same, please check input."
+            refuse(refusal(text, Code.PARAM), in_kernel("QuantMatmul"))
 
 
 def _token_column(pertoken_scale: Tensor, a: Operand, *, is_column: bool = False) -> Tensor:
@@ -163,7 +174,7 @@ def _per_channel(
     require_shape("scale", scale, (1,), (n,), (1, n))
     require_shape("offset", offset, (1,), (n,), (1, n))
     # Upstream hands such a scale to the matrix unit, in the form that `npu_trans_quant_param` gives it.
-    is_word = scale.dtype in _WORDS
+    is_word = scale.dtype in SCALE_WORDS
     on_matrix_unit = is_word or (
         scale.dtype is torch.float32 and pertoken_scale is None and not (is_integer and target is DType.bfloat16)
     )

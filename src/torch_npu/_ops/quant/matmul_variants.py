@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._card.chips import ONLY_950
 from torch_npu._ops.catalog import cannot_emulate
-from torch_npu._ops.checks import limit, limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import limit, limit_choice, limit_dtype, require, require_rank, require_shape, required
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.quant.codec import decode_scale, empty_codes, encode
 from torch_npu._ops.quant.dtypes import FLOAT8, FP8, WIDE_FLOATS, DType, kind_of, limit_kind, require_kind, resolve
-from torch_npu._ops.quant.limits import ONLY_950, limit_choice
 from torch_npu._ops.quant.scaled_product import Operand, by_mx_blocks, multiply, read_group_sizes, result_shape
 from torch_npu._ops.registry import fused
 
@@ -122,8 +122,7 @@ def npu_transpose_quant_batchmatmul(
     order1, order2 = _permutation("perm_x1", perm_x1, [1, 0, 2]), list(perm_x2 or (0, 1, 2))
     _permutation("perm_y", perm_y, [1, 0, 2])
     require(bias is None, "bias", "be None, as the card does not take one yet", "a tensor")
-    require(x2_scale is not None, "x2_scale", "be given", None)
-    assert x2_scale is not None
+    x2_scale = required("x2_scale", x2_scale)
     a, b = Operand.read("x1", x1.permute(order1), x1_dtype), Operand.read("x2", x2.permute(order2), x2_dtype)
     require_kind("x1", a.kind, FLOAT8)
     require_kind("x2", b.kind, FP8 if a.kind in FP8 else [a.kind])

@@ -7,11 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import HALF, limit, limit_dtype, require, require_choice, require_rank
+from torch_npu._card.chips import ONLY_950
+from torch_npu._ops.checks import (
+    HALF,
+    limit,
+    limit_choice,
+    limit_dtype,
+    limit_not_empty,
+    limit_rank,
+    require,
+    require_choice,
+    require_rank,
+)
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.codec import LARGEST, decode, empty_codes, encode
 from torch_npu._ops.quant.dtypes import FP4, FP8, DType, require_kind, resolve
-from torch_npu._ops.quant.limits import ONLY_950, group_ends, limit_choice, limit_not_empty
+from torch_npu._ops.quant.limits import group_ends
 from torch_npu._ops.quant.scaling import join_blocks, largest_magnitude, split_blocks, spread
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
@@ -79,7 +90,7 @@ def empty_results(x: Tensor, dst_type: int, axis: int = -1, block_size: int = mx
 def npu_dynamic_mx_quant(x: Tensor, *, axis: int, block_size: int, **options: Any) -> tuple[Tensor, Tensor]:
     recipe = read_recipe(**options)
     require(-x.dim() <= axis < x.dim(), "axis", f"be a dimension of shape {list(x.shape)}", axis)
-    limit(x.dim() <= 7, "input", "have at most 7 dimensions", x.shape)
+    limit_rank("input", x, 7)
     limit_dtype("input", x, (*HALF, torch.float32))
     if recipe.scale_alg == 2 or x.dtype is torch.float32:
         limit_choice("block_size", block_size, [mx.BLOCK], "for float32 input or scale_alg 2")

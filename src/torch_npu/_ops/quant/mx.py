@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.checks import require_choice, require_shape
 from torch_npu._ops.quant.codec import LARGEST, decode, encode
 from torch_npu._ops.quant.dtypes import FP4, FP8, DType, require_kind
@@ -69,7 +70,7 @@ def dequantize(
 
 def scale_shape(shape: tuple[int, ...] | list[int], axis: int = -1, block_size: int = BLOCK) -> tuple[int, ...]:
     sizes = list(shape)
-    sizes[axis] = (sizes[axis] + 2 * block_size - 1) // (2 * block_size)
+    sizes[axis] = ceil_div(sizes[axis], 2 * block_size)
     return (*sizes, 2)
 
 

@@ -5,12 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import A2_AND_LATER, FLOATS, HALF, limit, limit_dtype, require, require_choice, require_shape
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER, ONLY_950
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import (
+    FLOATS,
+    HALF,
+    limit,
+    limit_dtype,
+    limit_not_empty,
+    limit_rank,
+    require,
+    require_choice,
+    require_shape,
+)
 from torch_npu._ops.norm.rms import rms_norm
 from torch_npu._ops.quant import microscaling
 from torch_npu._ops.quant.codec import empty_codes
 from torch_npu._ops.quant.dtypes import FP8, INTEGERS, DType, resolve, storage_dtype
-from torch_npu._ops.quant.limits import INFERENCE_AND_LATER, ONLY_950, limit_not_empty, limit_target, on_950
+from torch_npu._ops.quant.limits import limit_target
 from torch_npu._ops.quant.scaling import quantize_rows
 from torch_npu._ops.quant.static import quantize
 from torch_npu._ops.registry import fused
@@ -19,7 +31,7 @@ from torch_npu._ops.tiles import tiles
 
 def _check_addends(x1: Tensor, x2: Tensor, dtypes: tuple[torch.dtype, ...], ranks: range) -> None:
     require(x1.dim() >= ranks[0], "x1", f"have {ranks[0]} or more dimensions", x1.shape)
-    limit(x1.dim() in ranks, "x1", f"have at most {ranks[-1]} dimensions", x1.shape)
+    limit_rank("x1", x1, ranks[-1])
     limit_dtype("x1", x1, dtypes)
     limit_dtype("x2", x2, [x1.dtype])
     require_shape("x2", x2, x1.shape)

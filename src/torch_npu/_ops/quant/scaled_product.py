@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import require, require_shape
+from torch_npu._card.units import ceil_div
+from torch_npu._ops.checks import limit_choice, require, require_shape
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.codec import decode, decode_scale, packed_dim, unpacked_shape
 from torch_npu._ops.quant.dtypes import FLOAT8, FP4, INTEGERS, DType, operand_kind, require_kind
-from torch_npu._ops.quant.limits import limit_choice
 from torch_npu._ops.quant.products import int_matmul
 from torch_npu._ops.quant.scaling import spread
 
@@ -64,9 +64,9 @@ def multiply(a: Tensor, b: Tensor) -> Tensor:
 def group_size(argument: str, scale: Tensor, dim: int, length: int, given: int, usual: int) -> int:
     """How many of `length` elements share each entry along `dim` of `scale`."""
     count = scale.shape[dim]
-    size = given or (usual if count == -(-length // usual) else max(1, length // max(1, count)))
+    size = given or (usual if count == ceil_div(length, usual) else max(1, length // max(1, count)))
     needed = f"have one entry in dimension {dim} for each {size} of {length} elements (see group_sizes)"
-    require(count == -(-length // size), argument, needed, scale.shape)
+    require(count == ceil_div(length, size), argument, needed, scale.shape)
     return size
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.quant.codec import LARGEST, encode
 from torch_npu._ops.quant.dtypes import DType
 
@@ -30,7 +31,7 @@ def quantize_rows(
 
 def split_blocks(x: Tensor, dim: int, size: int) -> Tensor:
     """`dim`, which is not negative, as two: blocks, and `size` elements. The last block is padded with zeros."""
-    count = (x.shape[dim] + size - 1) // size
+    count = ceil_div(x.shape[dim], size)
     padding = count * size - x.shape[dim]
     if padding:
         x = torch.constant_pad_nd(x, (0, 0) * (x.dim() - 1 - dim) + (0, padding))

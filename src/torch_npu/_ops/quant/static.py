@@ -3,7 +3,20 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import FLOATS, limit, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._card.chips import INFERENCE_AND_LATER
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import (
+    FLOATS,
+    limit,
+    limit_dtype,
+    limit_not_empty,
+    limit_rank,
+    require,
+    require_choice,
+    require_rank,
+    require_shape,
+)
 from torch_npu._ops.quant.codec import decode, empty_codes, encode, encode_quant_param, unpacked_shape
 from torch_npu._ops.quant.dtypes import (
     FLOAT8,
@@ -17,7 +30,7 @@ from torch_npu._ops.quant.dtypes import (
     resolve,
     storage_dtype,
 )
-from torch_npu._ops.quant.limits import INFERENCE_AND_LATER, fail_as_upstream, limit_not_empty, limit_target, on_950
+from torch_npu._ops.quant.limits import limit_target
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
@@ -83,7 +96,7 @@ def _source(x: Tensor) -> DType:
 
 def _empty_floats(x: Tensor, scale: Tensor, *, dst_dtype: int | None, **options: object) -> Tensor:
     if dst_dtype is not None and not is_dtype(dst_dtype):
-        fail_as_upstream("Input dst_type must be valid, but got UNKNOWN_SCALAR")
+        raise refusal("Input dst_type must be valid, but got UNKNOWN_SCALAR", Code.TYPE)
     target = resolve("dst_dtype", dst_dtype, DType.float16)
     require_kind("dst_dtype", target, WIDE_FLOATS)
     return x.new_empty(unpacked_shape(x, _source(x), -1), dtype=storage_dtype(target))
@@ -103,7 +116,7 @@ def npu_anti_quant(
     require_kind(f"src_dtype, for x of {x.dtype},", resolve("src_dtype", src_dtype, kind), [kind])
     limit_target("x", kind, INTEGERS)
     limit_kind("dst_dtype", resolve("dst_dtype", dst_dtype, DType.float16), WIDE_FLOATS[: 3 if on_950() else 2])
-    limit(x.dim() <= 8, "x", "have at most 8 dimensions", x.shape)
+    limit_rank("x", x)
     limit_dtype("scale", scale, [torch.float32] if kind in FLOAT8 else (torch.float32, torch.bfloat16))
     limit_dtype("offset", offset, [scale.dtype])
     require_shape("offset", offset, scale.shape)

@@ -7,12 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_npu._card import findings
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.activation.gating import halved_shape, halves
-from torch_npu._ops.checks import A2_AND_LATER, FLOATS, HALF, limit, limit_dtype, require, require_choice, require_rank
+from torch_npu._ops.checks import (
+    FLOATS,
+    HALF,
+    limit,
+    limit_dtype,
+    note,
+    on_this_chip,
+    require,
+    require_choice,
+    require_integers,
+    require_rank,
+)
 from torch_npu._ops.quant.codec import ROUND_MODES, empty_codes, encode
 from torch_npu._ops.quant.dtypes import FLOAT8, FP4, DType, require_kind, resolve
-from torch_npu._ops.quant.limits import on_950, on_this_chip
 from torch_npu._ops.quant.scaling import quantize_rows
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
@@ -55,7 +66,7 @@ def _group_counts(group_index: Tensor | None, rows: int) -> list[int]:
     if group_index is None:
         return [rows]
     require_rank("group_index", group_index, 1)
-    require(not group_index.is_floating_point(), "group_index", "hold integers", group_index.dtype)
+    require_integers("group_index", group_index)
     limit_dtype("group_index", group_index, [torch.int64])
     counts = group_index.tolist()
     fits = counts and min(counts) >= 0 and sum(counts) <= rows
@@ -76,11 +87,10 @@ def _activate(x: Tensor, dim: int, left: bool, mode: int, clamp_limit: float, al
 
 def _mode_on_card(swiglu_mode: int, target_options: dict[str, int | None]) -> int:
     if swiglu_mode and on_950() and all(value is None for value in target_options.values()):
-        findings.note_difference(
-            "npu_dequant_swiglu_quant",
+        note(
             "On the 950, swiglu_mode is ignored unless dst_type, round_mode or activate_dim is given.",
+            "Pass dst_type=torch.int8.",
             source="upstream's op_plugin/ops/opapi/DequantSwigluQuantOpApi.cpp",
-            fix="Pass dst_type=torch.int8.",
         )
         return 0
     return swiglu_mode

@@ -4,12 +4,18 @@ import torch
 from torch import Tensor
 
 from torch_npu._aten import wide
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER
+from torch_npu._card.formats import Format
+from torch_npu._card.runtime import on_950
+from torch_npu._card.units import ceil_div
 from torch_npu._core import native
 from torch_npu._ops.checks import (
-    A2_AND_LATER,
     HALF,
+    SCALE_WORDS,
     limit,
     limit_dtype,
+    limit_not_empty,
+    on_this_chip,
     require,
     require_choice,
     require_rank,
@@ -17,16 +23,19 @@ from torch_npu._ops.checks import (
 )
 from torch_npu._ops.quant import codec
 from torch_npu._ops.quant.dtypes import FLOAT8, FP4, INTEGERS, DType
-from torch_npu._ops.quant.limits import INFERENCE_AND_LATER, limit_not_empty, limit_target, on_950, on_this_chip
+from torch_npu._ops.quant.limits import limit_target
 from torch_npu._ops.quant.scaled_product import Operand
 from torch_npu._ops.quant.scaling import join_blocks, split_blocks
 from torch_npu._ops.registry import fused
 
 # FRACTAL_NZ stays itself; with a C0 of 16 or 32 elements it becomes one of 2 or 4 words.
-_PACKED_FORMATS = {29: 29, 50: 52, 51: 53}
+_PACKED_FORMATS: dict[int, Format] = {
+    Format.FRACTAL_NZ: Format.FRACTAL_NZ,
+    Format.FRACTAL_NZ_C0_16: Format.FRACTAL_NZ_C0_2,
+    Format.FRACTAL_NZ_C0_32: Format.FRACTAL_NZ_C0_4,
+}
 # No more elements of the weight than this are dequantised at once.
 _TILE_ELEMENTS = 1 << 19
-_WORDS = (torch.int64, torch.uint64)
 
 
 def _empty_packed(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
@@ -115,7 +124,7 @@ def npu_weight_quant_batchmatmul(
     fits = group_size == 0 or (0 < group_size < k and group_size % 32 == 0)
     require(fits, "antiquant_group_size", f"be 0, or a multiple of 32 below the {k} rows of weight", group_size)
     per_channel = ((1,), (1, 1), (n,), (1, n))
-    require_shape("antiquant_scale", scale, *per_channel, *([(-(-k // group_size), n)] if group_size else []))
+    require_shape("antiquant_scale", scale, *per_channel, *([(ceil_div(k, group_size), n)] if group_size else []))
     require_shape("antiquant_offset", offset, scale.shape, *(per_channel if scale.shape in per_channel else ()))
     require_shape("bias", bias, (n,), (1, n))
     requantization = _read_requantization(quant_scale, quant_offset, per_channel)
@@ -147,8 +156,8 @@ def _limit_operands(x: Tensor, weight: Operand, scale: Tensor, offset: Tensor | 
     limit_dtype("x", x, HALF)
     limit_target("weight", weight.kind, INTEGERS, (*FLOAT8, *FP4))
     e8m0 = (torch.float8_e8m0fnu, torch.uint8) if weight.kind in FP4 else ()
-    limit_dtype("antiquant_scale", scale, (x.dtype, *(_WORDS if x.dtype is torch.float16 else ()), *e8m0))
-    limit_dtype("antiquant_offset", offset, [torch.int32 if scale.dtype in _WORDS else x.dtype])
+    limit_dtype("antiquant_scale", scale, (x.dtype, *(SCALE_WORDS if x.dtype is torch.float16 else ()), *e8m0))
+    limit_dtype("antiquant_offset", offset, [torch.int32 if scale.dtype in SCALE_WORDS else x.dtype])
     if on_950():
         limit_dtype("bias", bias, dict.fromkeys((x.dtype, torch.float32)))
         return
@@ -166,10 +175,10 @@ def _read_requantization(
     if scale is None:
         require(offset is None, "quant_scale", "be given with quant_offset", None)
         return None
-    limit_dtype("quant_scale", scale, (torch.float32, *_WORDS))
+    limit_dtype("quant_scale", scale, (torch.float32, *SCALE_WORDS))
     limit_dtype("quant_offset", offset, [torch.float32])
     require_shape("quant_scale", scale, *shapes)
     require_shape("quant_offset", offset, scale.shape)
-    if scale.dtype not in _WORDS or offset is not None:
+    if scale.dtype not in SCALE_WORDS or offset is not None:
         scale = codec.encode_quant_param(codec.decode_scale(scale), None if offset is None else offset.float())
     return codec.decode_quant_param(scale)

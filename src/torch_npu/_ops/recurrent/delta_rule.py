@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.runtime import on_950
 from torch_npu._ops.attention.layouts import spans_ending_at
-from torch_npu._ops.checks import A2_AND_LATER, limit, limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import limit, limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
 
 _CHUNK = 64
@@ -70,7 +70,7 @@ def npu_chunk_gated_delta_rule(query: Tensor, key: Tensor, value: Tensor, **opti
     require_shape("initial_state", states, (len(lengths), heads, width, key.shape[2]))
     for name, tensor in (("query", query), ("key", key), ("value", value), ("beta", beta)):
         limit_dtype(name, tensor, [torch.bfloat16])
-    limit_dtype("initial_state", states, [torch.bfloat16] + [torch.float32] * (runtime.chip().family is Family.A5))
+    limit_dtype("initial_state", states, [torch.bfloat16] + [torch.float32] * on_950())
     limit_dtype("g", g, [torch.float32])
     limit_dtype("actual_seq_lengths", lengths, [torch.int32])
     limit(heads <= 64 and width <= 128, "value", "have at most 64 heads of size 128", value.shape)

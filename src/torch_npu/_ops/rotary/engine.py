@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torch_npu._ops.checks import require
+from torch_npu._ops.checks import broadcasts_to, require
 from torch_npu._ops.tiles import tiles, tiles_with_scratch, widened
 
 # A row seen as (groups, the two members of a pair, pairs in a group). The last two modes are defined by the API
@@ -17,8 +17,7 @@ def require_rotatable(names: tuple[str, str, str], x: Tensor, cos: Tensor, sin: 
     multiple = 4 if mode == "quarter" else 2
     whole_pairs = x.dim() and x.shape[-1] and x.shape[-1] % multiple == 0
     require(whole_pairs, x_name, f"have a last dimension that is a positive multiple of {multiple}", x.shape)
-    sizes = zip(reversed(cos.shape), reversed(x.shape), strict=False)
-    fits = cos.dim() <= x.dim() and cos.shape[-1:] == x.shape[-1:] and all(size in (1, full) for size, full in sizes)
+    fits = cos.shape[-1:] == x.shape[-1:] and broadcasts_to(cos.shape, x.shape)
     require(fits, cos_name, f"broadcast to shape {list(x.shape)} and share its last dimension", cos.shape)
     require(sin.shape == cos.shape, sin_name, f"have {cos_name}'s shape {list(cos.shape)}", sin.shape)
 

@@ -3,18 +3,9 @@
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import (
-    A2_AND_LATER,
-    FLOATS,
-    HALF,
-    limit,
-    limit_chip,
-    limit_dtype,
-    require,
-    require_choice,
-    require_rank,
-)
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER, ONLY_950, Family
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import FLOATS, HALF, limit, limit_chip, limit_dtype, require, require_choice, require_rank
 from torch_npu._ops.in_place import fused_in_place
 from torch_npu._ops.no_derivative import refuse_backward
 from torch_npu._ops.registry import fused
@@ -26,7 +17,7 @@ from torch_npu._ops.rotary import engine
     " str rotary_mode='half') -> (Tensor, Tensor)",
     writes=("query", "key"),
     backward_raises=True,
-    chips=(Family.INFERENCE_310P, *A2_AND_LATER),
+    chips=INFERENCE_AND_LATER,
 )
 def npu_apply_rotary_pos_emb(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str, mode: str) -> None:
     require_choice("rotary_mode", mode, ("half", "quarter", "interleave"))
@@ -58,9 +49,9 @@ def _limit_for_chip(query: Tensor, cos: Tensor, layout: str, mode: str) -> None:
         limit(query.shape[-1] <= 1024, "query", "have a head size of at most 1024", query.shape)
         return
     if layout not in ("BSND", "TND"):
-        limit_chip([Family.A5], f"layout={layout!r}")
+        limit_chip(ONLY_950, f"layout={layout!r}")
     if mode != "half":
-        limit_chip([Family.A5], f"rotary_mode={mode!r}")
+        limit_chip(ONLY_950, f"rotary_mode={mode!r}")
     limit(query.numel(), "query", f"not be empty on {chip.name}", query.shape)
     for name, tensor in (("query", query), ("cos", cos)):
         limit(tensor.shape[-1] in (64, 128), name, f"have a head size of 64 or 128 on {chip.name}", tensor.shape)
@@ -78,7 +69,7 @@ def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         require_rank(name, tensor, 4)
         limit_dtype(name, tensor, [x.dtype])
     engine.require_rotatable(("x", "cos", "sin"), x, cos, sin, "interleave-half")
-    if runtime.chip().family is not Family.A5:  # where upstream's tests pass other shapes
+    if not on_950():  # where upstream's tests pass other shapes
         limit(x.shape[-1] == 64, "x", "have a head size of 64", x.shape)
         limit(cos.shape[:2] == (len(x), 1), "cos", f"have a batch of {len(x)} and one head", cos.shape)
     return engine.rotate(x, cos, sin, "interleave-half")

@@ -3,12 +3,21 @@
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings, runtime
-from torch_npu._card.chips import Family
-from torch_npu._card.errors import Code, Module, suffix
+from torch_npu._card import runtime
+from torch_npu._card.chips import A2_A3, A2_AND_LATER, Family
+from torch_npu._card.errors import Code, refusal
+from torch_npu._card.rules.upstream import in_kernel
 from torch_npu._core import dispatch
-from torch_npu._ops import checks
-from torch_npu._ops.checks import A2_A3, A2_AND_LATER, FLOATS, limit, limit_chip, limit_dtype, require_shape
+from torch_npu._ops.checks import (
+    FLOATS,
+    limit,
+    limit_chip,
+    limit_dtype,
+    refuse,
+    require_choice,
+    require_shape,
+    running_op,
+)
 from torch_npu._ops.registry import fused
 from torch_npu._ops.rotary import engine
 
@@ -16,10 +25,9 @@ from torch_npu._ops.rotary import engine
 def _check(x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> None:
     family = runtime.chip().family
     if mode not in ("half", "interleave") and family is not Family.A5:
-        op = checks.running_op.get()
-        text = f"The rotary_mode of {op} should be half or interleave, but got {mode}" + suffix(Module.OPS, Code.PARAM)
-        findings.refuse(op, RuntimeError(text), source="op_plugin/ops/opapi/RotaryMulKernelNpuOpApi.cpp")
-    checks.require_choice("rotary_mode", mode, engine.MODES)
+        text = f"The rotary_mode of {running_op.get()} should be half or interleave, but got {mode}"
+        refuse(refusal(text, Code.PARAM), in_kernel("RotaryMul"))
+    require_choice("rotary_mode", mode, engine.MODES)
     if mode == "interleave":
         limit_chip(A2_AND_LATER, "rotary_mode='interleave'")
     for name, tensor in (("input", x), ("r1", cos), ("r2", sin)):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings
-from torch_npu._card.errors import Code, Module, suffix
-from torch_npu._ops.checks import A2_AND_LATER, FLOATS, limit, limit_dtype, require, require_rank
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.errors import Code, refusal
+from torch_npu._ops.checks import FLOATS, INDICES, limit, limit_dtype, note, require, require_rank
 from torch_npu._ops.registry import fused
 from torch_npu._ops.rotary import engine
 
@@ -17,7 +17,7 @@ def _look_up(table: Tensor, positions: Tensor, head_size: int) -> Tensor:
     length, width = table.shape
     fits = width % 2 == 0 and 0 < width <= head_size
     require(fits, "cos_sin_cache", f"have an even width of at most head_size ({head_size})", table.shape)
-    limit_dtype("positions", positions, (torch.int32, torch.int64))
+    limit_dtype("positions", positions, INDICES)
     for position in positions.aminmax() if positions.numel() else ():
         require(0 <= position < length, "positions", f"be rows of cos_sin_cache, from 0 to {length - 1}", int(position))
     return table[positions.long()]
@@ -93,7 +93,7 @@ def npu_mrope(
 def _choice(argument: str, value: str | None, default: str) -> str:
     if value not in (None, default, "interleave"):
         text = f"{argument} only support {default} or interleave, but got {value}"
-        raise RuntimeError(text + suffix(Module.OPS, Code.VALUE))
+        raise refusal(text, Code.VALUE)
     return value or default
 
 
@@ -126,9 +126,8 @@ _first_table: dict[str, object] = {}
 def _note_if_not_the_first(table: Tensor) -> None:
     fingerprint = table.shape, table[-1:].tolist()
     if _first_table.setdefault("fingerprint", fingerprint) != fingerprint:
-        findings.note_difference(
-            "_npu_rotary_embedding",
+        note(
             "The card keeps the first cos_sin_cache that the process gives this op, and would ignore this one.",
+            "Use torch_npu.npu_mrope where layers or models have different tables.",
             source="op_plugin/ops/atb/RopeAtb.cpp",
-            fix="Use torch_npu.npu_mrope where layers or models have different tables.",
         )

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import findings
+from torch_npu._card.chips import A2_A3
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.attention.engine import Attended, attend_backward, attend_once
 from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, length_of, spans_ending_at
 from torch_npu._ops.attention.scoring import Scoring
-from torch_npu._ops.checks import A2_A3, HALF, limit, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._ops.checks import HALF, limit, limit_dtype, note, require, require_choice, require_rank, require_shape
 from torch_npu._ops.registry import fused
-from torch_npu._ops.sparse_attention.sequences import note
 
 
 class _Part(NamedTuple):
@@ -65,7 +66,7 @@ class _Sparsity(NamedTuple):
         limit(together, "actual_seq_lengths and actual_seq_lengths_kv", "come together", "only one")
         require(len(columns) == len(rows), "key", f"hold the query's {len(rows)} sequences", len(columns))
         longest = (max(map(length_of, spans), default=0) for spans in (rows, columns))
-        blocks = [-(-length // size) for length, size in zip(longest, self.block_shape, strict=False)]
+        blocks = [ceil_div(length, size) for length, size in zip(longest, self.block_shape, strict=False)]
         shape = self.mask.shape
         fits = len(shape) == 4 and shape[:2] == (len(rows), heads) and shape[2] >= blocks[0] and shape[3] >= blocks[1]
         require(fits, "block_sparse_mask", f"have shape {[len(rows), heads, *blocks]}", shape)
@@ -79,7 +80,7 @@ class _Sparsity(NamedTuple):
                 continue
             batch = index if self.q_input_layout == "BNSD" else 0
             block_of_key = torch.arange(length_of(keys), device="cpu") // width
-            for head, mask in enumerate(self.mask[index, :, : -(-length_of(queries) // height)] != 0):
+            for head, mask in enumerate(self.mask[index, :, : ceil_div(length_of(queries), height)] != 0):
                 patterns, counts = mask.unique_consecutive(dim=0, return_counts=True)
                 start = queries.start
                 for pattern, count in zip(patterns, counts.tolist(), strict=True):

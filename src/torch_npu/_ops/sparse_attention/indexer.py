@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card import runtime
-from torch_npu._card.chips import Family
-from torch_npu._ops.checks import A2_AND_LATER, HALF, limit, limit_dtype, require, require_shape
+from torch_npu._card.chips import A2_AND_LATER
+from torch_npu._card.runtime import on_950
+from torch_npu._ops.checks import HALF, limit, limit_dtype, require, require_shape
 from torch_npu._ops.quant.codec import decode
 from torch_npu._ops.quant.dtypes import DType, limit_kind
 from torch_npu._ops.registry import fused
@@ -76,14 +76,14 @@ def check_shapes(query: Tensor, key: Tensor, weights: Tensor, suffix: str = "") 
     require_shape("weights", weights, query.shape[:-1])
     limit(width == 128, f"query{suffix}", "have a head size of 128", query.shape)
     limit(heads <= 64, f"query{suffix}", "have at most 64 heads", heads)
-    if runtime.chip().family is Family.A5:
+    if on_950():
         limit(heads in (8, 16, 24, 32, 64), f"query{suffix}", "have 8, 16, 24, 32 or 64 heads on the 950", heads)
 
 
 def check_dtypes(query: Tensor, key: Tensor, weights: Tensor, suffix: str = "") -> None:
     limit_dtype(f"query{suffix}", query, HALF)
     limit_dtype(f"key{suffix}", key, [query.dtype])
-    limit_dtype("weights", weights, [query.dtype] + [torch.float32] * (runtime.chip().family is not Family.A5))
+    limit_dtype("weights", weights, [query.dtype] + [torch.float32] * (not on_950()))
 
 
 def _layout(options: dict[str, Any]) -> Layout:

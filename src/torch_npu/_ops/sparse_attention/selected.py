@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import runtime
-from torch_npu._card.chips import Family
+from torch_npu._card.chips import A2_AND_LATER, ONLY_950, Family
 from torch_npu._ops.attention.engine import NO_SCORE, Attended, attend, attend_backward
 from torch_npu._ops.attention.scoring import Scoring
-from torch_npu._ops.checks import A2_AND_LATER, HALF, limit, limit_chip, limit_dtype, require, require_shape
+from torch_npu._ops.checks import HALF, limit, limit_chip, limit_dtype, note, require, require_shape
 from torch_npu._ops.quant.codec import decode
 from torch_npu._ops.quant.dtypes import DType, kind_of, limit_kind, require_kind
 from torch_npu._ops.registry import fused
@@ -23,7 +23,6 @@ from torch_npu._ops.sparse_attention.sequences import (
     Sequence,
     by_token,
     limit_window,
-    note,
     refuse_narrow_window,
     selections,
     take,
@@ -94,7 +93,7 @@ def _limit_options(query: Tensor, key: Tensor, options: dict[str, Any], largest_
     if options["layout_kv"] == "PA_BSND":
         limit(key.shape[1] % size == 0, "sparse_block_size", f"divide the block size, {key.shape[1]}", size)
     if (sinks := options["sinks"]) is not None:
-        limit_chip([Family.A5], "a call with sinks")
+        limit_chip(ONLY_950, "a call with sinks")
         limit_dtype("sinks", sinks, [torch.float32])
         require_shape("sinks", sinks, (heads,))
 
@@ -323,5 +322,5 @@ def quantised_kind(name: str, tensor: Tensor, declared: int | None) -> DType:
     limit(declared is None or kind is DType.hifloat8, f"{name}_dtype", "be None or hifloat8", kind)
     require_kind(name, kind, (DType.int8, DType.float8_e4m3fn, DType.hifloat8))
     if kind is not DType.int8:
-        limit_chip([Family.A5], f"a {kind} {name}")
+        limit_chip(ONLY_950, f"a {kind} {name}")
     return kind

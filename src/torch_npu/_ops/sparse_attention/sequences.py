@@ -7,10 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_npu._card import findings
 from torch_npu._ops.attention.layouts import length_of, spans_ending_at
 from torch_npu._ops.attention.paging import Pages, blocks_of_each
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_choice, require_rank, running_op
+from torch_npu._ops.checks import (
+    limit,
+    limit_dtype,
+    not_emulated,
+    note,
+    require,
+    require_choice,
+    require_integers,
+    require_rank,
+    required,
+)
 
 NO_WINDOW = 2**63 - 1
 TOKEN_WINDOW = f"int pre_tokens={NO_WINDOW}, int next_tokens={NO_WINDOW}"
@@ -81,14 +90,13 @@ class Layout:
         return [Sequence(*pair, causal=self.sparse_mode == 3) for pair in zip(rows, slots, strict=True)]
 
     def _paged_slots(self, key: Tensor, batch: int) -> list[Tensor]:
-        require(self.block_table is not None, "block_table", "be given in layout PA_BSND", None)
-        assert self.block_table is not None
+        block_table = required("block_table", self.block_table, "in layout PA_BSND")
         size = key.shape[1]
         limit(size % 16 == 0 and size <= 1024, "key", "have a block size that is a multiple of 16, up to 1024", size)
         lengths = _numbers(self.names[3], self.key_lengths, "PA_BSND")
         require(len(lengths) == batch and min(lengths) >= 0, self.names[3], f"be {batch} lengths", lengths)
         within = torch.arange(size, device="cpu")
-        each = blocks_of_each(self.block_table, lengths, Pages(key, 1, 1))
+        each = blocks_of_each(block_table, lengths, Pages(key, 1, 1))
         return [(blocks[:, None] * size + within).flatten()[:n] for blocks, n in zip(each, lengths, strict=True)]
 
 
@@ -121,7 +129,7 @@ def take(keys: Tensor, slots: Tensor) -> Tensor:
 def selections(sequences: list[Sequence], indices: Tensor, block_size: int, width: int) -> Iterator[Selection]:
     """`indices` is [tokens, count], in blocks. `width` is how many numbers the caller holds for each selected key."""
     limit_dtype("sparse_indices", indices, [torch.int32])
-    require(not indices.is_floating_point(), "sparse_indices", "hold integers", indices.dtype)
+    require_integers("sparse_indices", indices)
     for sequence in sequences:
         listed = (indices[sequence.rows] >= 0).any(0).nonzero()
         count = int(listed[-1]) + 1 if len(listed) else 0
@@ -138,11 +146,6 @@ def selections(sequences: list[Sequence], indices: Tensor, block_size: int, widt
             if len(used := (~hidden).any(0).nonzero()):
                 stop = int(used[-1]) + 1
                 yield Selection(rows, sequence.slots[places.masked_fill_(hidden, 0)[:, :stop]], hidden[:, :stop])
-
-
-def note(text: str) -> None:
-    op = running_op.get()
-    findings.note_difference(op, text, source=f"upstream's documentation of torch_npu.{op}")
 
 
 def _numbers(name: str, lengths: Lengths, layout: str) -> list[int]:
