@@ -1,4 +1,4 @@
-"""What each stream is capturing, and what the card refuses meanwhile.
+"""What each stream is capturing, or waiting for.
 
 Capture is tied to streams, not to threads, since backward may run on another thread with the forward's stream.
 """
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torch_npu._card import errors, findings
+from torch_npu._card import capture_rules
 from torch_npu._card.errors import Code, Module, refusal
 from torch_npu._core import dispatch, native
 
@@ -138,7 +138,7 @@ def end(recording: Recording) -> list[Step]:
     steps = recording.finish()
     joined = recording.clocks[recording.origin]
     if any(clock.get(stream, 0) > joined.get(stream, 0) for stream, clock in recording.clocks.items()):
-        _refuse(
+        capture_rules.refuse(
             "capture_end",
             107025,
             "capture model contains a stream that was not joined to the original stream",
@@ -192,7 +192,7 @@ def tape_for_call(name: str, args: list[Any]) -> native.Tape | None:
     if not (recording := recording_on(stream)):
         return None
     tags = dispatch.find_op(name).tags
-    _vet(name, args, tags)
+    capture_rules.check_call(name, args, tags)
     given = [value for value in args if isinstance(value, torch.Generator)]
     if given or torch.Tag.nondeterministic_seeded in tags:
         recording.note_draw(given[0] if given else native.default_generator(stream[0]))
@@ -215,9 +215,9 @@ def stream_call(call: str, device: int, number: int, event: int) -> None:
         for found in [key for key in (*_recordings, *_waiting) if key == stream or (key[0], -1) == stream]:
             _require_not_waiting(found)
             if recording_on(found):
-                _refuse_sync("synchronize")
+                capture_rules.refuse_sync("synchronize")
     elif (call == "query_stream" and recording) or (call in ("query_event", "synchronize_event") and owner):
-        _refuse_sync(call)
+        capture_rules.refuse_sync(call)
     elif call == "reseed" and recording:
         raise RuntimeError(
             "NPUGeneratorImpl::set_current_seed can be called during stream capture only if new seed is the same as "
@@ -272,43 +272,6 @@ def _device_index(args: list[Any]) -> int | None:
             if isinstance(device, torch.device) and device.type == "npu":
                 return device.index
     return None
-
-
-def _vet(name: str, args: list[Any], tags: list[torch.Tag]) -> None:
-    if name == "aten::copy_":
-        destination, source, non_blocking = args
-        if destination.is_cpu != source.is_cpu and not non_blocking and source.numel():
-            _refuse(
-                name,
-                107030,
-                "rtMemcpy execution failed, reason=the current capture mode does not support this operation",
-                "Copy into a static tensor before the replay, or use pinned memory and non_blocking=True.",
-                "https://github.com/vllm-project/vllm/issues/46673",
-            )
-    elif name.startswith("aten::index.Tensor"):
-        if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
-            _refuse_sync(name)
-    elif name.startswith("aten::repeat_interleave.Tensor"):
-        if args[1] is None:
-            _refuse_sync(name)
-    elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
-        _refuse_sync(name)
-
-
-def _refuse_sync(op: str) -> None:
-    _refuse(
-        op,
-        107027,
-        f"Not allow to synchronize captured-stream: {op} makes the host wait, and the stream is captured",
-        "Keep values on the device during capture: no item(), and no op whose shape depends on values.",
-        "https://github.com/vllm-project/vllm-ascend/issues/16736",
-    )
-
-
-def _refuse(op: str, number: int, detail: str, fix: str, source: str) -> None:
-    ending = errors.suffix(Module.PTA, Code.ACL)
-    error = RuntimeError(f"NPU function error: {op} failed, error code is {number}{ending}.\n{detail}")
-    findings.refuse(op, error, source=source, fix=fix)
 
 
 def _require_not_waiting(stream: StreamKey) -> None:

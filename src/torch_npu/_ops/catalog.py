@@ -9,7 +9,15 @@ from torch_npu._card.chips import Family
 from torch_npu._ops.registry import REGISTRY
 
 UPSTREAM_NAMES = tuple(Path(__file__).with_name("upstream_names.txt").read_text().split())
-_REASONS: dict[str, str] = {}
+_HANS = "Upstream does not describe the compressed format, so no bytes made here would be the card's."
+# Why an op stays refused.
+_REASONS = {
+    "npu_hans_encode": _HANS,
+    "npu_hans_decode": _HANS,
+    "npu_matmul_compress_dequant": (
+        "Its weight comes compressed for the 310P's hardware decompressor, in a format that nothing public defines."
+    ),
+}
 
 
 class State(enum.Enum):
@@ -31,15 +39,6 @@ def entries() -> list[Entry]:
     return [_entry(name) for name in sorted({*UPSTREAM_NAMES, *(op.name for op in REGISTRY.values())})]
 
 
-def cannot_emulate(name: str, reason: str) -> None:
-    """Records why an op stays refused."""
-    _REASONS[name] = reason
-
-
-def reason_not_emulated(name: str) -> str:
-    return _REASONS.get(name, "")
-
-
 def exports() -> dict[str, Callable[..., Any]]:
     """The op names of `torch_npu`. Programs import them at module level, so even those not emulated must exist."""
     return {name: _refusing(name) for name in UPSTREAM_NAMES} | {op.name: op.packet for op in REGISTRY.values()}
@@ -48,7 +47,7 @@ def exports() -> dict[str, Callable[..., Any]]:
 def _entry(name: str) -> Entry:
     overloads = [op for op in REGISTRY.values() if op.name == name]
     if not overloads:
-        return Entry(name, State.NOT_YET, missing=reason_not_emulated(name))
+        return Entry(name, State.NOT_YET, missing=_REASONS.get(name, ""))
     missing = "; ".join(dict.fromkeys(option for op in overloads for option in op.missing))
     families = [family.value for family in Family if any(family in op.chips for op in overloads)]
     chips = "all" if len(families) == len(Family) else ", ".join(families)
@@ -58,7 +57,7 @@ def _entry(name: str) -> Entry:
 
 def _refusing(name: str) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        text = f"torch_npu.{name}: the card has this op, and the emulator does not yet. {reason_not_emulated(name)}"
+        text = f"torch_npu.{name}: the card has this op, and the emulator does not yet. {_REASONS.get(name, '')}"
         raise NotImplementedError(text.rstrip())
 
     refuse.__name__ = refuse.__qualname__ = name

@@ -38,14 +38,9 @@ from torch_npu.npu._devices import (
     utilization,
 )
 from torch_npu.npu._graph_update import NpuGraphOpHandler, register_npu_graph_handler
+from torch_npu.npu._host_functions import _launch_host_func, _subscribe_report, _unsubscribe_report
 from torch_npu.npu._recovery import check_uce_in_memory, restart_device, stop_device, stress_detect
-from torch_npu.npu._syncs import (
-    _launch_host_func,
-    _subscribe_report,
-    _unsubscribe_report,
-    get_sync_debug_mode,
-    set_sync_debug_mode,
-)
+from torch_npu.npu._syncs import get_sync_debug_mode, set_sync_debug_mode
 from torch_npu.npu._tuning import (
     _sleep,
     current_blas_handle,

@@ -1,12 +1,7 @@
-"""Where the host meets a stream: the debug mode for waits, and host functions in a stream's order."""
+"""The debug mode that reports when the host waits for a stream."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any
 
-import torch
-
-from torch_npu._card import capture
 from torch_npu._card.errors import Code
 from torch_npu.npu._common import ending
 
@@ -41,16 +36,3 @@ def report_wait() -> None:
         raise RuntimeError(f"called a synchronizing NPU operation{ending(Code.ACL)}")
     if _MODES[_mode] == "warn":
         warnings.warn("called a synchronizing NPU operation", stacklevel=3)
-
-
-def _launch_host_func(op_stream: torch.Stream, fn: Callable[[Any], object], user_data: Any) -> None:
-    """Runs now, since the stream's earlier work is done; or in each replay, if the stream is capturing."""
-    capture.enqueue(capture.key_of(op_stream), [lambda: fn(user_data)])
-
-
-def _subscribe_report(op_stream: torch.Stream) -> None:
-    """The card needs a thread to run host functions; here the caller's does."""
-
-
-def _unsubscribe_report(op_stream: torch.Stream) -> None:
-    """There is no thread to stop."""

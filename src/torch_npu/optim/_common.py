@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.adam import adam
 from torch.optim.optimizer import required
 
 from torch_npu._card.errors import Code
@@ -44,6 +45,13 @@ def columns(slots: Sequence[Slot], **wanted: bool) -> list[Any]:
     states = [[slot.running(name) for slot in slots if is_wanted] for name, is_wanted in wanted.items()]
     steps = [torch.tensor(slot.count_step(), dtype=torch.float32, device="cpu") for slot in slots]
     return [[slot.value for slot in slots], [slot.grad for slot in slots], *states, steps]
+
+
+def step_adam(group: Group, slots: Sequence[Slot], decouples_decay: bool) -> None:
+    tensors = columns(slots, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
+    settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad")}
+    settings["beta1"], settings["beta2"] = group["betas"]
+    adam(*tensors, decoupled_weight_decay=decouples_decay, foreach=False, maximize=False, **settings)  # type: ignore[misc]
 
 
 def check(is_valid: bool, name: str, value: object) -> None:

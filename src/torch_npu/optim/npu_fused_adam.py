@@ -1,9 +1,8 @@
 """`torch.optim.Adam`'s update."""
 
-from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from torch_npu.optim._common import Group, Slot, check_betas, check_not_negative, columns
+from torch_npu.optim._common import Group, Slot, check_betas, check_not_negative, step_adam
 from torch_npu.optim.npu_fused_optim_base import NpuFusedOptimizerBase
 
 __all__ = ["NpuFusedAdam"]
@@ -26,7 +25,4 @@ class NpuFusedAdam(NpuFusedOptimizerBase):
         )
 
     def _update(self, group: Group, slots: list[Slot]) -> None:
-        tensors = columns(slots, exp_avg=True, exp_avg_sq=True, max_exp_avg_sq=group["amsgrad"])
-        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad")}
-        beta1, beta2 = group["betas"]
-        adam(*tensors, beta1=beta1, beta2=beta2, foreach=False, maximize=False, **settings)  # type: ignore[misc]
+        step_adam(group, slots, decouples_decay=False)

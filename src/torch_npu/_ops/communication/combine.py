@@ -16,15 +16,8 @@ from torch_npu._ops.checks import (
     require_rank,
     require_shape,
 )
-from torch_npu._ops.communication.placement import (
-    TENSOR_PARALLEL,
-    UNSUPPORTED_TENSORS,
-    Given,
-    Placement,
-    Routes,
-    active_choices,
-    checked_ranks,
-)
+from torch_npu._ops.communication.expert_limits import TENSOR_PARALLEL, UNSUPPORTED_TENSORS, checked_ranks
+from torch_npu._ops.communication.placement import Given, Placement, Routes, active_choices
 from torch_npu._ops.communication.ranks import transposing_order
 from torch_npu._ops.moe import router
 from torch_npu._ops.registry import fused

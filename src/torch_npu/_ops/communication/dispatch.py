@@ -17,14 +17,8 @@ from torch_npu._ops.checks import (
     require_rank,
     require_shape,
 )
-from torch_npu._ops.communication.placement import (
-    TENSOR_PARALLEL,
-    UNSUPPORTED_TENSORS,
-    Given,
-    Placement,
-    active_choices,
-    checked_ranks,
-)
+from torch_npu._ops.communication.expert_limits import TENSOR_PARALLEL, UNSUPPORTED_TENSORS, checked_ranks
+from torch_npu._ops.communication.placement import Given, Placement, active_choices
 from torch_npu._ops.communication.ranks import Ranks, transposing_order
 from torch_npu._ops.moe.router import invert, take
 from torch_npu._ops.quant.dtypes import resolve, storage_dtype

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._core import native
 from torch_npu._hccl import collectives
 from torch_npu._hccl.communicator import NAMED
 from torch_npu._hccl.link import Link
-from torch_npu._ops.checks import not_emulated, require, running_op
-from torch_npu._ops.registry import fused
+from torch_npu._ops.checks import require, running_op
 
 
 class Ranks:
@@ -69,19 +67,3 @@ def transposing_order(counts: Tensor) -> Tensor:
     """For rows stored in blocks of `counts[i, j]`, the index that orders the blocks by `j` first and then by `i`."""
     columns = torch.arange(counts.shape[1]).repeat(len(counts))
     return columns.repeat_interleave(counts.flatten()).argsort(stable=True)
-
-
-@fused(
-    "_npu_distribute_barrier(Tensor x_ref, str group, int world_size, *, Tensor? time_out=None,"
-    " Tensor? elastic_info=None) -> Tensor",
-    differentiable=(),
-    fake=lambda x_ref, *args, **kwargs: torch.empty_like(x_ref),
-    chips=A2_AND_LATER,
-    missing=("time_out", "elastic_info"),
-)
-def _npu_distribute_barrier(x_ref: Tensor, group: str, world_size: int, **options: Tensor | None) -> Tensor:
-    for name, value in options.items():
-        if value is not None:
-            not_emulated(name)
-    Ranks("group", group, ("world_size", world_size)).barrier()
-    return x_ref

@@ -19,10 +19,8 @@ _WORLD_SIZES = {Family.A2: (2, 4, 8), Family.A3: (2, 4, 8, 16, 32), Family.A5: (
 _OUTPUT_OPTIONS = ("quant_scale", "block_size", "amax_output")
 _UNEQUAL_SCALES = "a per-tensor x1_scale that differs between ranks"
 
-Given = dict[str, Any]
 
-
-def _factors(x1: Tensor, x2: Tensor, given: Given) -> tuple[Factor, Factor]:
+def _factors(x1: Tensor, x2: Tensor, given: dict[str, Any]) -> tuple[Factor, Factor]:
     def factor(name: str, matrix: Tensor) -> Factor:
         scale = f"{name}_scale"
         return Factor(name, matrix, scale, given[scale], given.get(f"{name}_dtype"), given.get(f"{scale}_dtype"))
@@ -30,7 +28,7 @@ def _factors(x1: Tensor, x2: Tensor, given: Given) -> tuple[Factor, Factor]:
     return factor("x1", x1), factor("x2", x2)
 
 
-def _result_dtype(a: Factor, b: Factor, given: Given) -> torch.dtype:
+def _result_dtype(a: Factor, b: Factor, given: dict[str, Any]) -> torch.dtype:
     if "output_dtype" in given:
         if b.scale is None:
             return a.matrix.dtype
@@ -43,7 +41,7 @@ def _result_dtype(a: Factor, b: Factor, given: Given) -> torch.dtype:
     return storage_dtype(kind)
 
 
-def _checked_ranks(a: Factor, b: Factor, hcom: str, world_size: int, given: Given, default_mode: str) -> Ranks:
+def _checked_ranks(a: Factor, b: Factor, hcom: str, world_size: int, given: dict[str, Any], default_mode: str) -> Ranks:
     ranks, mode = Ranks("hcom", hcom, ("world_size", world_size)), given["comm_mode"] or default_mode
     limit_common(a, given["comm_turn"], given.get("reduce_op", "sum"))
     sizes = _WORLD_SIZES.get(runtime.chip().family, _WORLD_SIZES[Family.A2])
@@ -123,7 +121,7 @@ def _empty_scattered(x1: Tensor, x2: Tensor, hcom: str, world_size: int, **given
     return x1.new_empty((rows // world_size, columns), dtype=_result_dtype(a, b, given))
 
 
-def _scatter(x1: Tensor, x2: Tensor, hcom: str, world_size: int, given: Given, default_mode: str) -> Tensor:
+def _scatter(x1: Tensor, x2: Tensor, hcom: str, world_size: int, given: dict[str, Any], default_mode: str) -> Tensor:
     (a, b), result = _factors(x1, x2, given), _empty_scattered(x1, x2, hcom, world_size, **given)
     ranks = _checked_ranks(a, b, hcom, world_size, given, default_mode)
     return result.copy_(ranks.sum_and_scatter(product(a, b, given["bias"], given.get("group_sizes"))))

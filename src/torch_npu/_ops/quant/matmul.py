@@ -22,6 +22,7 @@ from torch_npu._ops.checks import (
 )
 from torch_npu._ops.quant import mx
 from torch_npu._ops.quant.codec import decode_quant_param, decode_scale, encode, encode_quant_param, truncate_to_fp19
+from torch_npu._ops.quant.combinations import limit_types
 from torch_npu._ops.quant.dtypes import (
     FLOAT8,
     FP4,
@@ -33,7 +34,7 @@ from torch_npu._ops.quant.dtypes import (
     resolve,
     storage_dtype,
 )
-from torch_npu._ops.quant.matmul_types import limit_types
+from torch_npu._ops.quant.matmul_types import combinations
 from torch_npu._ops.quant.scaled_product import (
     Operand,
     by_blocks,
@@ -95,8 +96,10 @@ def npu_quant_matmul(
     target, scale_kind = resolve("output_dtype", output_dtype), kind_of("scale", scale, scale_dtype)
     token_kind = None if pertoken_scale is None else kind_of("pertoken_scale", pertoken_scale, pertoken_scale_dtype)
     others = {"bias": bias, "offset": offset, "y_scale": y_scale}
-    other_kinds = (None if tensor is None else kind_of(name, tensor) for name, tensor in others.items())
-    limit_types(a.kind, b.kind, token_kind, target, scale_kind, *other_kinds)
+    kinds = {name: None if tensor is None else kind_of(name, tensor) for name, tensor in others.items()}
+    limit_types(
+        combinations, x1=a.kind, x2=b.kind, pertoken_scale=token_kind, output_dtype=target, scale=scale_kind, **kinds
+    )
     require_kind("output_dtype", target, (*WIDE_FLOATS, DType.int8, DType.int32, *FLOAT8))
     _check_sizes(a, b, bias, shape)
 

@@ -13,7 +13,7 @@ from torch_npu._ops.checks import HALF, limit, limit_dtype, require, require_sha
 from torch_npu._ops.quant.codec import decode
 from torch_npu._ops.quant.dtypes import DType, limit_kind
 from torch_npu._ops.registry import fused
-from torch_npu._ops.sparse_attention.selected import quantised_kind
+from torch_npu._ops.sparse_attention.quantised_cache import quantised_kind
 from torch_npu._ops.sparse_attention.sequences import (
     NARROW_WINDOW,
     OPTIONAL_TOKEN_WINDOW,

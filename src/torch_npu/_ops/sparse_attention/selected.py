@@ -11,8 +11,6 @@ from torch_npu._card.chips import A2_AND_LATER, ONLY_950, Family
 from torch_npu._ops.attention.engine import NO_SCORE, Attended, attend, attend_backward
 from torch_npu._ops.attention.scoring import Scoring
 from torch_npu._ops.checks import HALF, limit, limit_chip, limit_dtype, note, require, require_shape
-from torch_npu._ops.quant.codec import decode
-from torch_npu._ops.quant.dtypes import DType, kind_of, limit_kind, require_kind
 from torch_npu._ops.registry import fused
 from torch_npu._ops.sparse_attention.sequences import (
     NARROW_WINDOW,
@@ -28,10 +26,10 @@ from torch_npu._ops.sparse_attention.sequences import (
     take,
 )
 
-_LATENT, _ROPE, _TILE = 512, 64, 128
+LATENT, ROPE = 512, 64
 _POWERS_OF_TWO = (1, 2, 4, 8, 16, 32, 64, 128)
-_PAGING = "Tensor? block_table=None, Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None"
-_SPARSITY = (
+PAGING = "Tensor? block_table=None, Tensor? actual_seq_lengths_query=None, Tensor? actual_seq_lengths_kv=None"
+SPARSITY = (
     f'int sparse_block_size=1, str layout_query="BSND", str layout_kv="BSND", int sparse_mode=3, {TOKEN_WINDOW}, '
     "int attention_mode=0"
 )
@@ -42,12 +40,12 @@ def check_operands(query: Tensor, key: Tensor, query_rope: Tensor | None, key_ro
     for name, tensor in (("key", key), ("query_rope", query_rope), ("key_rope", key_rope)):
         limit_dtype(name, tensor, [query.dtype])
     require(key.shape[-1] == query.shape[-1], "key", f"have the query's head size, {query.shape[-1]}", key.shape)
-    limit(query.shape[-1] == _LATENT, "query", f"have a head size of {_LATENT}", query.shape)
+    limit(query.shape[-1] == LATENT, "query", f"have a head size of {LATENT}", query.shape)
     require((query_rope is None) == (key_rope is None), "query_rope and key_rope", "come together", "only one")
     if query_rope is not None:
         require_shape("query_rope", query_rope, (*query.shape[:-1], *query_rope.shape[-1:]))
         require_shape("key_rope", key_rope, (*key.shape[:-1], query_rope.shape[-1]))
-        limit(query_rope.shape[-1] == _ROPE, "query_rope", f"have a head size of {_ROPE}", query_rope.shape)
+        limit(query_rope.shape[-1] == ROPE, "query_rope", f"have a head size of {ROPE}", query_rope.shape)
 
 
 def index_rows(query: Tensor, sparse_indices: Tensor) -> Tensor:
@@ -68,18 +66,18 @@ def take_joined(plain: Tensor, rope: Tensor | None, slots: Tensor) -> Tensor:
     return joined(take(plain, slots), None if rope is None else take(rope, slots))
 
 
-def _layout(options: dict[str, Any]) -> Layout:
+def layout_of(options: dict[str, Any]) -> Layout:
     names = "layout_query", "layout_kv", "actual_seq_lengths_query", "actual_seq_lengths_kv"
     of_query, of_key, query_lengths, key_lengths = (options[name] for name in names)
     return Layout(of_query, of_key, query_lengths, key_lengths, names, options["sparse_mode"], options["block_table"])
 
 
-def _selections(query: Tensor, sequences: list[Sequence], indices: Tensor, block_size: int) -> Iterator[Selection]:
+def selections_of(query: Tensor, sequences: list[Sequence], indices: Tensor, block_size: int) -> Iterator[Selection]:
     require(0 < block_size < 2**31, "sparse_block_size", "be a positive int32", block_size)
     return selections(sequences, index_rows(query, indices), block_size, query.shape[-1])
 
 
-def _limit_options(query: Tensor, key: Tensor, options: dict[str, Any], largest_block: int) -> None:
+def limit_options(query: Tensor, key: Tensor, options: dict[str, Any], largest_block: int) -> None:
     limit_window(options["pre_tokens"], options["next_tokens"])
     limit(options["attention_mode"] == 2, "attention_mode", "be 2", options["attention_mode"])
     heads, size, chip = query.shape[-2], options["sparse_block_size"], runtime.chip()
@@ -98,7 +96,7 @@ def _limit_options(query: Tensor, key: Tensor, options: dict[str, Any], largest_
         require_shape("sinks", sinks, (heads,))
 
 
-def _attend_selected(
+def attend_selected(
     query: Tensor,
     chosen: Iterator[Selection],
     read: Callable[[Tensor], tuple[Tensor, Tensor]],
@@ -122,7 +120,7 @@ def _attend_selected(
 
 
 def _empty_results(query: Tensor, key: Tensor, *_: Any, **options: Any) -> tuple[Tensor, ...]:
-    _layout(options).check_ranks(query, key)
+    layout_of(options).check_ranks(query, key)
     shape = statistics_shape(query, key.shape[-2]) if options["return_softmax_lse"] else (0,)
     return query.new_empty(query.shape), *(query.new_empty(shape, dtype=torch.float32) for _ in range(2))
 
@@ -155,7 +153,7 @@ def _backward(
 
 @fused(
     "npu_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value, *, "
-    f"{_PAGING}, Tensor? query_rope=None, Tensor? key_rope=None, {_SPARSITY}, bool return_softmax_lse=False, "
+    f"{PAGING}, Tensor? query_rope=None, Tensor? key_rope=None, {SPARSITY}, bool return_softmax_lse=False, "
     "Tensor? sinks=None) -> (Tensor, Tensor, Tensor)",
     differentiable=("query", "key", "value", "query_rope", "key_rope"),
     backward=_backward,
@@ -165,12 +163,12 @@ def _backward(
 def npu_sparse_flash_attention(
     query: Tensor, key: Tensor, value: Tensor, sparse_indices: Tensor, scale_value: float, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    layout, query_rope, key_rope = _layout(options), options["query_rope"], options["key_rope"]
-    chosen = _selections(query, layout.sequences(query, key), sparse_indices, options["sparse_block_size"])
+    layout, query_rope, key_rope = layout_of(options), options["query_rope"], options["key_rope"]
+    chosen = selections_of(query, layout.sequences(query, key), sparse_indices, options["sparse_block_size"])
     check_operands(query, key, query_rope, key_rope)
     require_shape("value", value, key.shape)
     limit_dtype("value", value, [query.dtype])
-    _limit_options(query, key, options, largest_block=128)
+    limit_options(query, key, options, largest_block=128)
     limit(not (layout.paged and options["return_softmax_lse"]), "return_softmax_lse", "be False in PA_BSND", True)
     shared = value.data_ptr() == key.data_ptr() and value.stride() == key.stride() and value.dtype == key.dtype
 
@@ -181,7 +179,7 @@ def npu_sparse_flash_attention(
             note("In attention_mode 2 the card takes key and value to be the same data, but they differ.")
         return keys, values
 
-    out, top, total = _attend_selected(
+    out, top, total = attend_selected(
         joined(query, query_rope), chosen, read, value.shape[-1], scale_value, options["sinks"]
     )
     return (out, top, total) if options["return_softmax_lse"] else (out, top.new_empty(0), top.new_empty(0))
@@ -232,7 +230,7 @@ def npu_sparse_flash_attention_grad(
     )
     sequences = described.sequences(query, key)
     refuse_narrow_window(sequences, pre_tokens, next_tokens)
-    chosen = _selections(query, sequences, sparse_indices, sparse_block_size)
+    chosen = selections_of(query, sequences, sparse_indices, sparse_block_size)
     check_operands(query, key, query_rope, key_rope)
     require_shape("value", value, key.shape)
     limit_dtype("value", value, [query.dtype])
@@ -261,66 +259,3 @@ def npu_sparse_flash_attention_grad(
         query.new_empty(0) if x is None else part.to(x.dtype).reshape(x.shape).contiguous()
         for part, x in zip(parts, (query, key, value, query_rope, key_rope), strict=True)
     )
-
-
-def _empty_output(query: Tensor, key: Tensor, *_: Any, **options: Any) -> Tensor:
-    _layout(options).check_ranks(query, key)
-    return query.new_empty(*query.shape[:-1], query.shape[-1] - options["rope_head_dim"])
-
-
-@fused(
-    "npu_kv_quant_sparse_flash_attention(Tensor query, Tensor key, Tensor value, Tensor sparse_indices, "
-    "float scale_value, int key_quant_mode, int value_quant_mode, *, Tensor? key_dequant_scale=None, "
-    f"Tensor? value_dequant_scale=None, {_PAGING}, {_SPARSITY}, int quant_scale_repo_mode=1, int tile_size=128, "
-    "int rope_head_dim=64, int? key_dtype=None, int? value_dtype=None, Tensor? sinks=None) -> Tensor",
-    differentiable=(),
-    fake=_empty_output,
-    chips=A2_AND_LATER,
-)
-def npu_kv_quant_sparse_flash_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sparse_indices: Tensor,
-    scale_value: float,
-    key_quant_mode: int,
-    value_quant_mode: int,
-    **options: Any,
-) -> Tensor:
-    """Each key is bytes: the latent's codes, the rotary part, a scale for each tile. The latent is also the value."""
-    stored = key.view(torch.uint8) if key.itemsize == 1 else key
-    chosen = _selections(query, _layout(options).sequences(query, key), sparse_indices, options["sparse_block_size"])
-    kind = quantised_kind("key", key, options["key_dtype"])
-    limit_kind("value", quantised_kind("value", value, options["value_dtype"]), [kind])
-    require(query.dtype in HALF, "query", "have dtype float16 or bfloat16", query.dtype)
-    _limit_options(query, key, options, largest_block=16)
-    fits = value.shape[:-1] == key.shape[:-1]
-    limit(fits, "value", f"hold the key's tokens, {list(key.shape[:-1])}", value.shape)
-    given = options | {"key_quant_mode": key_quant_mode, "value_quant_mode": value_quant_mode}
-    only = {"key_quant_mode": 2, "value_quant_mode": 2, "quant_scale_repo_mode": 1, "tile_size": _TILE}
-    for name, choice in (only | {"rope_head_dim": _ROPE}).items():
-        require(given[name] == choice, name, f"be {choice}", given[name])
-    for name in ("key_dequant_scale", "value_dequant_scale"):
-        limit(options[name] is None, name, "be None, since the scales are stored in key", "a tensor")
-    sizes = [_LATENT, _ROPE * query.itemsize, _LATENT // _TILE * torch.float32.itemsize]
-    require(query.shape[-1] == _LATENT + _ROPE, "query", f"have a head size of {_LATENT + _ROPE}", query.shape)
-    require(key.shape[-1] == sum(sizes), "key", f"have a head size of {sum(sizes)}", key.shape)
-    if kind is DType.hifloat8:
-        limit(sparse_indices.shape[-1] == 2048, "sparse_indices", "list 2048 keys with hifloat8", sparse_indices.shape)
-
-    def read(slots: Tensor) -> tuple[Tensor, Tensor]:
-        codes, rope, scales = take(stored, slots).contiguous().split(sizes, -1)
-        tiles = decode(codes.view(key.dtype), kind).unflatten(-1, (-1, _TILE))
-        latent = (tiles * scales.view(torch.float32)[..., None]).flatten(-2).to(query.dtype)
-        return joined(latent, rope.view(query.dtype)), latent
-
-    return _attend_selected(query, chosen, read, _LATENT, scale_value, options["sinks"])[0]
-
-
-def quantised_kind(name: str, tensor: Tensor, declared: int | None) -> DType:
-    kind = kind_of(name, tensor, declared)
-    limit(declared is None or kind is DType.hifloat8, f"{name}_dtype", "be None or hifloat8", kind)
-    require_kind(name, kind, (DType.int8, DType.float8_e4m3fn, DType.hifloat8))
-    if kind is not DType.int8:
-        limit_chip(ONLY_950, f"a {kind} {name}")
-    return kind
