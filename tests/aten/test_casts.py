@@ -163,6 +163,16 @@ def test_foreach_add_agrees_with_add_in_float16():
     assert torch.equal(*torch._foreach_add([x], [y], alpha=-0.7), x.add(y, alpha=-0.7))
 
 
+def test_foreach_add_keeps_all_of_alpha_in_bfloat16():
+    values = torch.randn(2, 99).bfloat16()
+    # Every product with this alpha is exact in float32, and bfloat16 would round it to 1.
+    alpha, (x, y), (first, second) = 1 + 2**-9, values.float(), ([row] for row in values.npu())
+    assert_rounded_once(*torch._foreach_add(first, second, alpha=alpha), x + y * alpha, torch.bfloat16)
+    torch._foreach_add_(first, second, alpha=alpha)
+    assert_rounded_once(*first, x + y * alpha, torch.bfloat16)
+    assert not torch.equal(first[0].cpu(), values.sum(0))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_foreach_rounds_float16_at_each_step_and_bfloat16_once(dtype):
     values = torch.randn(3, 99).to(dtype)
