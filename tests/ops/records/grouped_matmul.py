@@ -227,7 +227,7 @@ def bad_inputs():
         ({"group_list": ENDS[:3]}, "group_list must have an entry for each of 4 weights"),
         ({"group_list": ENDS.int()}, "group_list must have dtype int64"),
         ({"group_list_type": 2}, "group_list_type must be 0 or 1 unless x and weight are int8"),
-        ({"bias": floats(torch.bfloat16, (4, 8))}, "bias must be float32 on Ascend910B3 with x bfloat16"),
+        ({"bias": floats(torch.bfloat16, (4, 8))}, "bias must be float32 or None on Ascend910B3 with x bfloat16"),
         ({"bias": [torch.ones(4, 9)]}, r"bias must have shape \[8\]"),
         ({"bias": [torch.ones(8)]}, "bias must have an entry for each of 4 groups"),
         ({"output_dtype": torch.float32}, "output_dtype must be bfloat16"),
@@ -236,14 +236,14 @@ def bad_inputs():
     ):
         yield Call(x, stack, **ROWS | changes), pattern
     yield Call(x, [stack[0].mT], **ROWS), r"weight must have shape \[16, 16\] once unpacked"
-    yield Call(x, [stack[0].half()], **ROWS), "weight must be bfloat16 or int8 or int4"
+    yield Call(x, [stack[0].half()], **ROWS), "weight must be bfloat16, int8 or int4"
     yield Call([x[0].t().contiguous().t()], stack, **ROWS), "x must not be a transposed view"
     yield Call([x[0].t().contiguous()], x, **ROWS | {"group_type": 2}), "x must be a transposed view"
     yield Call(codes, [random(INT4, 4, 16, 8)], **ROWS).on("950"), "the emulator does not yet"
     yield Call(x, int8_stack, **ROWS, antiquant_scale=floats(torch.bfloat16, (4, 2, 8))), "for each channel of an int8"
     yield Call(codes, int8_stack, **ROWS), "scale must be int64 or uint64"
     yield Call(codes, int8_stack, **ROWS, scale=[torch.ones(4, 8)], output_dtype=torch.bfloat16), "scale must be bfl"
-    yield Call([random(E4M3, 10, 16)], [random(E4M3, 4, 16, 8)], **ROWS), "x must be float16 or .* on Ascend910B3"
+    yield Call([random(E4M3, 10, 16)], [random(E4M3, 4, 16, 8)], **ROWS), "x must be float16, .* or int4 on Ascend910B3"
 
 
 record("npu::npu_grouped_matmul", samples=samples, oracle=grouped_matmul, bad_inputs=bad_inputs)

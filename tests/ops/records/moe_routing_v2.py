@@ -115,7 +115,7 @@ def bad_inputs():
     yield call(x, drop_pad_mode=1), "expert_capacity must be positive when drop_pad_mode is 1"
     yield call(x, drop_pad_mode=1, expert_capacity=5), "expert_capacity must be at most the 4 tokens"
     yield call(x, quant_mode=10), "quant_mode must be -1, 0, 1, 2"
-    yield call(x, quant_mode=2), "quant_mode must be -1 or 0 or 1 on Ascend910B3"
+    yield call(x, quant_mode=2), "quant_mode must be -1, 0 or 1 on Ascend910B3"
     yield call(x, quant_mode=0, scale=torch.ones(1)), "offset must be given when quant_mode is 0"
     yield call(x, quant_mode=1, scale=torch.ones(4, 8)), r"scale must have shape \[6, 8\] or \[1, 8\]"
     yield call(x, quant_mode=1, x_dtype=torch_npu.int4), "quant_mode=13"

@@ -149,6 +149,10 @@ Tensor adopt(Tensor result, DeviceIndex device, bool keep_layout);
 
 // ---- plan.cpp
 
+constexpr uint64_t dtype_bit(at::ScalarType dtype) {
+  return uint64_t{1} << int(dtype);
+}
+
 // What one pass over a call's arguments finds.
 struct Summary {
   uint64_t dtypes = 0;

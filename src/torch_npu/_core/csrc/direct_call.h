@@ -1,8 +1,10 @@
-// A shorter way to the host for ops that take one or two tensors and give one. Boxing a tensor that only Python holds
-// takes the GIL twice, which costs more than a small op itself. Any call that is not plain goes the boxed way.
+// A shorter way to the host for the ops that models call most. Boxing a tensor that only Python holds takes the GIL
+// twice, which costs more than a small op itself. Any call that is not plain goes the boxed way.
 #pragma once
 
+#include <ATen/core/IListRef.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/ScopeExit.h>
 
@@ -28,13 +30,43 @@ Tensor call_directly(const Tensor& self, bool keep_layout, OnHost on_host) try {
   return {};
 }
 
+// Adds an argument to the summary. False if it is a tensor that is not on the device of `self`.
+inline bool note(Summary& summary, const Tensor& tensor, const Tensor& self) {
+  if (!tensor.defined()) return false;
+  note_tensor(summary, tensor);
+  return tensor.device() == self.device() || tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+inline bool note(Summary& summary, std::optional<at::ScalarType> dtype, const Tensor&) {
+  if (dtype) summary.dtypes |= dtype_bit(*dtype);
+  return true;
+}
+
+bool note(Summary&, const auto&, const Tensor&) {
+  return true;
+}
+
+inline Tensor for_host(const Tensor& tensor) {
+  return tensor.is_privateuseone() ? make_twin(tensor) : tensor;
+}
+
+const auto& for_host(const auto& value) {
+  return value;
+}
+
+template <typename... Args>
+Tensor call_boxed(const auto& run, const Args&... args) {
+  Stack stack{args...};
+  run(&stack);
+  return std::move(stack.back()).toTensor();
+}
+
 template <typename... Others>
 class DirectKernel final : public c10::OperatorKernel {
  public:
-  explicit DirectKernel(const Plan& plan)
-      : plan_(plan), op_(plan.op.typed<Tensor(const Tensor&, const Others&...)>()) {}
+  explicit DirectKernel(const Plan& plan) : plan_(plan), op_(plan.op.typed<Tensor(const Tensor&, Others...)>()) {}
 
-  Tensor operator()(const Tensor& self, const Others&... others) {
+  Tensor operator()(const Tensor& self, Others... others) {
     Summary summary;
     const bool is_on_one_device =
         self.is_privateuseone() && (note(summary, self, self) && ... && note(summary, others, self));
@@ -44,25 +76,80 @@ class DirectKernel final : public c10::OperatorKernel {
       });
       if (C10_LIKELY(result.defined())) return result;
     }
-    Stack stack{self, others...};
-    host_call(plan_, &stack);
-    return std::move(stack.back()).toTensor();
+    return call_boxed([this](Stack* stack) { host_call(plan_, stack); }, self, others...);
   }
 
  private:
-  static bool note(Summary&, const c10::Scalar&, const Tensor&) { return true; }
+  const Plan& plan_;
+  const c10::TypedOperatorHandle<Tensor(const Tensor&, Others...)> op_;
+};
 
-  static bool note(Summary& summary, const Tensor& tensor, const Tensor& self) {
-    if (!tensor.defined()) return false;
-    note_tensor(summary, tensor);
-    return tensor.device() == self.device() || tensor.unsafeGetTensorImpl()->is_wrapped_number();
+class CatKernel final : public c10::OperatorKernel {
+ public:
+  Tensor operator()(const at::ITensorListRef& tensors, int64_t dim) {
+    Summary summary;
+    bool is_on_one_device = !tensors.empty() && tensors.front().is_privateuseone();
+    for (const Tensor& tensor : tensors) is_on_one_device = is_on_one_device && note(summary, tensor, tensors.front());
+    if (C10_LIKELY(is_on_one_device && is_plain(plan_, summary))) {
+      Tensor result = call_directly(tensors.front(), /*keep_layout=*/false, [&] {
+        c10::SmallVector<Tensor, 4> twins;
+        for (const Tensor& tensor : tensors) twins.push_back(for_host(tensor));
+        return op_.redispatch(c10::DispatchKeySet(kHostKey), at::TensorList(twins), dim);
+      });
+      if (C10_LIKELY(result.defined())) return result;
+    }
+    return call_boxed([this](Stack* stack) { host_call(plan_, stack); }, tensors, dim);
   }
 
-  static const c10::Scalar& for_host(const c10::Scalar& scalar) { return scalar; }
-  static Tensor for_host(const Tensor& tensor) { return tensor.is_privateuseone() ? make_twin(tensor) : tensor; }
+ private:
+  const Plan& plan_ = plan_of("aten::cat");
+  const c10::TypedOperatorHandle<Tensor(const at::ITensorListRef&, int64_t)> op_ =
+      plan_.op.typed<Tensor(const at::ITensorListRef&, int64_t)>();
+};
 
-  const Plan& plan_;
-  const c10::TypedOperatorHandle<Tensor(const Tensor&, const Others&...)> op_;
+// A linear layer in inference: contiguous rows times a matrix, with nothing for autograd to record. The composite would
+// take a view, call `mm` and take another, each through autograd.
+class MatmulKernel final : public c10::OperatorKernel {
+ public:
+  Tensor operator()(const Tensor& rows, const Tensor& matrix) {
+    if (is_plain_product(rows, matrix)) {
+      Tensor result = call_directly(rows, /*keep_layout=*/false, [&] {
+        const Tensor flat = make_twin(rows);
+        flat.unsafeGetTensorImpl()->set_sizes_contiguous({rows.numel() / matrix.size(0), matrix.size(0)});
+        return mm_op_.call(flat, make_twin(matrix));
+      });
+      if (C10_LIKELY(result.defined())) {
+        at::DimVector sizes(rows.sizes());
+        sizes.back() = matrix.size(1);
+        result.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+        return result;
+      }
+    }
+    const auto run = [this](Stack* stack) { call_composite(plan_, DispatchKey::CompositeImplicitAutograd, stack); };
+    return call_boxed(run, rows, matrix);
+  }
+
+ private:
+  static bool is_differentiated(const Tensor& tensor) {
+    return (c10::GradMode::is_enabled() && tensor.requires_grad()) || tensor._fw_grad(0).defined();
+  }
+
+  bool is_plain_product(const Tensor& rows, const Tensor& matrix) const {
+    // Any other key is a subclass, a mode, a transform or a lazy negation, which must see the composite's parts.
+    constexpr auto kPlainKeys = c10::default_included_set |
+        c10::DispatchKeySet({DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1, DispatchKey::AutocastPrivateUse1});
+    const c10::DispatchKeySet keys = rows.key_set() | matrix.key_set() | c10::impl::tls_local_dispatch_key_set().included_;
+    Summary summary;
+    return (keys | kPlainKeys) == kPlainKeys && rows.is_privateuseone() && rows.dim() >= 2 && matrix.dim() == 2 &&
+        rows.numel() && rows.size(-1) == matrix.size(0) && rows.is_contiguous() && !is_differentiated(rows) &&
+        !is_differentiated(matrix) && note(summary, rows, rows) && note(summary, matrix, rows) &&
+        is_plain(plan_, summary) && is_plain(mm_, summary);
+  }
+
+  const Plan& plan_ = plan_of("aten::matmul");
+  const Plan& mm_ = plan_of("aten::mm");
+  const c10::TypedOperatorHandle<Tensor(const Tensor&, const Tensor&)> mm_op_ =
+      mm_.op.typed<Tensor(const Tensor&, const Tensor&)>();
 };
 
 // `_to_copy` between float dtypes on one device. Its own kernel would make two boxed calls, to allocate and to copy.
@@ -78,15 +165,14 @@ class CastKernel final : public c10::OperatorKernel {
       });
       if (C10_LIKELY(result.defined())) return result;
     }
-    Stack stack{self, dtype, layout, device, pin, non_blocking, format};
-    call_composite(plan_, DispatchKey::CompositeExplicitAutograd, &stack);
-    return std::move(stack.back()).toTensor();
+    const auto run = [this](Stack* stack) { call_composite(plan_, DispatchKey::CompositeExplicitAutograd, stack); };
+    return call_boxed(run, self, dtype, layout, device, pin, non_blocking, format);
   }
 
  private:
   bool is_plain_cast(const Tensor& self, at::ScalarType dtype) const {
-    constexpr uint64_t kFloats = 1 << int(at::kHalf) | 1 << int(at::kBFloat16) | 1 << int(at::kFloat);
-    Summary summary{.dtypes = uint64_t{1} << int(dtype)};
+    constexpr uint64_t kFloats = dtype_bit(at::kHalf) | dtype_bit(at::kBFloat16) | dtype_bit(at::kFloat);
+    Summary summary{.dtypes = dtype_bit(dtype)};
     note_tensor(summary, self);
     return self.is_privateuseone() && !self._is_zerotensor() && !summary.subclass && !(summary.dtypes & ~kFloats) &&
         is_plain(plan_, summary) && is_plain(copy_, summary);
@@ -96,7 +182,15 @@ class CastKernel final : public c10::OperatorKernel {
   const Plan& copy_ = plan_of("aten::copy_");
 };
 
+template <typename Kernel>
+c10::KernelFunction unboxed(const auto&... args) {
+  return c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(std::make_unique<Kernel>(args...));
+}
+
 inline std::optional<c10::KernelFunction> direct_kernel(const Plan& plan) {
+  if (plan.name == "aten::cat") return unboxed<CatKernel>();
+  if (plan.name == "aten::mean.dim" || plan.name == "aten::sum.dim_IntList")
+    return unboxed<DirectKernel<at::OptionalIntArrayRef, bool, std::optional<at::ScalarType>>>(plan);
   const c10::FunctionSchema& schema = plan.op.schema();
   if (!plan.is_aten || schema.hasAnyAliasInfo() || schema.returns().size() != 1) return std::nullopt;
   const auto letter = [](const c10::Argument& argument) {
@@ -105,14 +199,10 @@ inline std::optional<c10::KernelFunction> direct_kernel(const Plan& plan) {
   };
   std::string shape{letter(schema.returns()[0]), '='};
   for (const c10::Argument& argument : schema.arguments()) shape += letter(argument);
-  const auto make = [&]<typename... Others>() {
-    using Kernel = DirectKernel<Others...>;
-    return c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(std::make_unique<Kernel>(plan));
-  };
-  if (shape == "T=T") return make.operator()<>();
-  if (shape == "T=TS") return make.operator()<c10::Scalar>();
-  if (shape == "T=TT") return make.operator()<Tensor>();
-  if (shape == "T=TTS") return make.operator()<Tensor, c10::Scalar>();
+  if (shape == "T=T") return unboxed<DirectKernel<>>(plan);
+  if (shape == "T=TS") return unboxed<DirectKernel<const c10::Scalar&>>(plan);
+  if (shape == "T=TT") return unboxed<DirectKernel<const Tensor&>>(plan);
+  if (shape == "T=TTS") return unboxed<DirectKernel<const Tensor&, const c10::Scalar&>>(plan);
   return std::nullopt;
 }
 

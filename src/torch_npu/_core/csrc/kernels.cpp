@@ -100,9 +100,9 @@ void route_in_place(const std::string& name) {
 }
 
 void route_remaining_ops() {
-  register_function(
-      plan_of("aten::_to_copy"), DispatchKey::PrivateUse1,
-      c10::KernelFunction::makeFromUnboxedFunctor<false, CastKernel>(std::make_unique<CastKernel>()));
+  register_function(plan_of("aten::_to_copy"), DispatchKey::PrivateUse1, unboxed<CastKernel>());
+  for (const DispatchKey key : {DispatchKey::PrivateUse1, DispatchKey::AutogradPrivateUse1})
+    register_function(plan_of("aten::matmul"), key, unboxed<MatmulKernel>());
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
     if (op && op->hasKernelForDispatchKey(kHostKey) && !op->hasKernelForDispatchKey(DispatchKey::PrivateUse1))

@@ -80,7 +80,7 @@ void connect(py::object target) {
 
 uint64_t dtype_bits(const py::iterable& dtypes) {
   uint64_t bits = 0;
-  for (const py::handle dtype : dtypes) bits |= uint64_t{1} << int(dtype.cast<at::ScalarType>());
+  for (const py::handle dtype : dtypes) bits |= dtype_bit(dtype.cast<at::ScalarType>());
   return bits;
 }
 

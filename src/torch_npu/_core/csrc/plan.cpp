@@ -55,7 +55,7 @@ Plan& plan_of(const std::string& name) {
 void note_tensor(Summary& summary, const Tensor& tensor) {
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   if (impl->is_wrapped_number()) return;
-  summary.dtypes |= uint64_t{1} << int(tensor.scalar_type());
+  summary.dtypes |= dtype_bit(tensor.scalar_type());
   if (C10_UNLIKELY(impl->is_python_dispatch())) {
     summary.subclass = true;
     return;
