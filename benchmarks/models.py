@@ -1,9 +1,12 @@
 """The models that the benchmarks step, each as a function with no arguments."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 from torch import nn
+
+from torch_npu._core import native
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Step = Callable[[], object]
@@ -42,13 +45,15 @@ def smollm_decode(device: str, dtype: torch.dtype) -> Step:
     return step
 
 
+@functools.lru_cache(maxsize=2)
 def _smollm(device: str, dtype: torch.dtype) -> nn.Module:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=dtype).to(device)
-    # On the CPU the weights could still be the mapped file, whose pages and alignment differ from an allocation's.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
+    if device == "cpu":
+        # Both read the same bytes: where two copies of the weights lie in memory changes a step by a few percent.
+        for parameter, on_npu in zip(model.parameters(), _smollm("npu", dtype).parameters(), strict=True):
+            parameter.data = native.twin(on_npu)
     return model
 
 

@@ -23,6 +23,7 @@ using c10::CachingDeviceAllocator::DeviceStats;
 constexpr size_t kMiB = 1 << 20;
 constexpr size_t kBlockUnit = 512, kSmallLimit = kMiB, kSmallSegment = 2 * kMiB;
 constexpr size_t kSharedSegment = 20 * kMiB, kOwnSegmentFrom = 10 * kMiB, kSegmentUnit = 2 * kMiB;
+constexpr size_t kBatch = 256;
 
 constexpr size_t round_up(size_t bytes, size_t unit) {
   return (bytes + unit - 1) / unit * unit;
@@ -54,25 +55,113 @@ class CachingLedger final : public Ledger {
         OutOfMemoryError, bytes < (size_t{1} << 60), "NPU out of memory. Tried to allocate more than 1EB memory.");
     const size_t size = round_up(bytes + padding_, kBlockUnit);
     std::lock_guard lock(mutex_);
-    Span* span = best_fit(size);
-    if (!span) span = new_segment(size);
-    auto node = unlist(span);
-    if (span->size - size >= (span->is_small || expandable_ ? kBlockUnit : kSmallLimit + 1)) {
-      Span* rest = new Span{span->address + size, span->size - size, 0, span->is_small, false, span, span->next};
-      if (rest->next) rest->next->previous = rest;
-      span->next = rest;
-      span->size = size;
-      list(rest, std::move(node));
+    promised_ += segment_size(size);
+    if (pending_.size() >= kBatch || reserved() + promised_ > allowed_) {
+      settle();
+      if (!best_fit(size)) new_segment(size);  // which may fail
     }
-    span->in_use = true;
-    span->requested = bytes;
-    count_use(span, add);
-    recent_peak_ = std::max(recent_peak_, allocated());
-    return span;
+    return pending_.emplace_back(new_span({0, size, bytes, size <= kSmallLimit}));
   }
 
   void refund(Span* span) override {
     std::lock_guard lock(mutex_);
+    pending_.push_back(span);
+  }
+
+  bool fits(size_t bytes) override {
+    const auto lock = settled();
+    if (bytes > allowed_) return false;
+    const size_t size = round_up(bytes + padding_, kBlockUnit);
+    return reserved() + segment_size(size) <= allowed_ || best_fit(size);
+  }
+
+  void empty_cache() override {
+    const auto lock = settled();
+    release_idle_segments();
+  }
+
+  void set_fraction(double fraction) override {
+    const auto lock = settled();
+    allowed_ = static_cast<size_t>(fraction * capacity_);
+  }
+
+  void reset_peaks() override {
+    for_each_stat([](auto& stat) { stat.reset_peak(); });
+  }
+
+  void reset_totals() override {
+    for_each_stat([](auto& stat) { stat.reset_accumulated(); });
+    stats_.num_alloc_retries = stats_.num_ooms = stats_.num_device_alloc = stats_.num_device_free = 0;
+  }
+
+  size_t take_recent_peak() override {
+    const auto lock = settled();
+    return std::exchange(recent_peak_, allocated());
+  }
+
+  std::pair<size_t, size_t> free_and_total() override {
+    const auto lock = settled();
+    return {capacity_ - reserved(), capacity_};
+  }
+
+  DeviceStats stats() override {
+    const auto lock = settled();
+    DeviceStats stats = stats_;
+    // Work is never in flight, so a block is active exactly while it is allocated.
+    stats.active = stats.allocation;
+    stats.active_bytes = stats.allocated_bytes;
+    stats.max_split_size = -1;
+    return stats;
+  }
+
+  std::vector<SegmentReport> segments() override {
+    const auto lock = settled();
+    std::vector<SegmentReport> reports;
+    for (const auto& [address, first] : segments_) {
+      reports.push_back({address, first->is_small, {}});
+      for (const Span* span = first; span; span = span->next)
+        reports.back().blocks.emplace_back(span->size, span->requested, span->in_use);
+    }
+    return reports;
+  }
+
+ private:
+  using Pool = std::set<Span*, BestFit>;
+
+  // Between two kernels the books fall out of the CPU's cache. So charges that cannot fail, and refunds, wait in order
+  // until there is a batch of them or someone reads the books.
+  void settle() {
+    for (const Span* span : pending_) __builtin_prefetch(span);
+    for (Span* span : pending_) span->in_use ? vacate(span) : place(span);
+    pending_.clear();
+    promised_ = 0;
+  }
+
+  std::unique_lock<std::mutex> settled() {
+    std::unique_lock lock(mutex_);
+    settle();
+    return lock;
+  }
+
+  // The span takes the front of the idle one that fits it best.
+  void place(Span* span) {
+    Span* idle = best_fit(span->size);
+    if (!idle) idle = new_segment(span->size);
+    auto node = unlist(idle);
+    span->address = idle->address;
+    span->previous = std::exchange(idle->previous, span);
+    span->next = idle;
+    (span->previous ? span->previous->next : segments_[span->address]) = span;
+    idle->address += span->size;
+    idle->size -= span->size;
+    if (idle->size >= (span->is_small || expandable_ ? kBlockUnit : kSmallLimit + 1)) list(idle, std::move(node));
+    else absorb_next(span);
+    span->in_use = true;
+    count_use(span, add);
+    recent_peak_ = std::max(recent_peak_, allocated());
+  }
+
+  void vacate(Span* span) {
     count_use(span, subtract);
     span->in_use = false;
     span->requested = 0;
@@ -88,66 +177,6 @@ class CachingLedger final : public Ledger {
     }
     list(span, std::move(node));
   }
-
-  bool fits(size_t bytes) override {
-    std::lock_guard lock(mutex_);
-    if (bytes > allowed_) return false;
-    const size_t size = round_up(bytes + padding_, kBlockUnit);
-    return reserved() + segment_size(size) <= allowed_ || best_fit(size);
-  }
-
-  void empty_cache() override {
-    std::lock_guard lock(mutex_);
-    release_idle_segments();
-  }
-
-  void set_fraction(double fraction) override {
-    std::lock_guard lock(mutex_);
-    allowed_ = static_cast<size_t>(fraction * capacity_);
-  }
-
-  void reset_peaks() override {
-    for_each_stat([](auto& stat) { stat.reset_peak(); });
-  }
-
-  void reset_totals() override {
-    for_each_stat([](auto& stat) { stat.reset_accumulated(); });
-    stats_.num_alloc_retries = stats_.num_ooms = stats_.num_device_alloc = stats_.num_device_free = 0;
-  }
-
-  size_t take_recent_peak() override {
-    std::lock_guard lock(mutex_);
-    return std::exchange(recent_peak_, allocated());
-  }
-
-  std::pair<size_t, size_t> free_and_total() override {
-    std::lock_guard lock(mutex_);
-    return {capacity_ - reserved(), capacity_};
-  }
-
-  DeviceStats stats() override {
-    std::lock_guard lock(mutex_);
-    DeviceStats stats = stats_;
-    // Work is never in flight, so a block is active exactly while it is allocated.
-    stats.active = stats.allocation;
-    stats.active_bytes = stats.allocated_bytes;
-    stats.max_split_size = -1;
-    return stats;
-  }
-
-  std::vector<SegmentReport> segments() override {
-    std::lock_guard lock(mutex_);
-    std::vector<SegmentReport> reports;
-    for (const auto& [address, first] : segments_) {
-      reports.push_back({address, first->is_small, {}});
-      for (const Span* span = first; span; span = span->next)
-        reports.back().blocks.emplace_back(span->size, span->requested, span->in_use);
-    }
-    return reports;
-  }
-
- private:
-  using Pool = std::set<Span*, BestFit>;
 
   size_t allocated() const { return stats_.allocated_bytes[0].current; }
   size_t reserved() const { return stats_.reserved_bytes[0].current; }
@@ -172,7 +201,7 @@ class CachingLedger final : public Ledger {
     stats_.num_alloc_retries += is_full;
     if (is_full || expandable_) release_idle_segments();
     if (reserved() + bytes > allowed_) raise_out_of_memory(bytes);
-    Span* span = segments_[next_address_] = new Span{next_address_, bytes, 0, size <= kSmallLimit};
+    Span* span = segments_[next_address_] = new_span({next_address_, bytes, 0, size <= kSmallLimit});
     next_address_ += bytes;
     add(stats_.segment, span, 1);
     add(stats_.reserved_bytes, span, bytes);
@@ -192,7 +221,7 @@ class CachingLedger final : public Ledger {
       subtract(stats_.segment, span, 1);
       subtract(stats_.reserved_bytes, span, span->size);
       ++stats_.num_device_free;
-      delete span;
+      spare_.push_back(span);
       entry = segments_.erase(entry);
     }
   }
@@ -213,12 +242,20 @@ class CachingLedger final : public Ledger {
     return idle_[span->is_small].extract(span);
   }
 
-  static void absorb_next(Span* span) {
+  // Spans are kept for reuse: freed in batches, they would make malloc tidy its heap again and again.
+  Span* new_span(const Span& value) {
+    if (spare_.empty()) return new Span(value);
+    Span* span = spare_.back();
+    spare_.pop_back();
+    return &(*span = value);
+  }
+
+  void absorb_next(Span* span) {
     Span* next = span->next;
     span->size += next->size;
     span->next = next->next;
     if (span->next) span->next->previous = span;
-    delete next;
+    spare_.push_back(next);
   }
 
   template <typename Change>
@@ -237,7 +274,7 @@ class CachingLedger final : public Ledger {
 
   template <typename Visit>
   void for_each_stat(Visit visit) {
-    std::lock_guard lock(mutex_);
+    const auto lock = settled();
     for (StatArray* pools : {&stats_.allocation, &stats_.segment, &stats_.inactive_split, &stats_.allocated_bytes,
                              &stats_.reserved_bytes, &stats_.inactive_split_bytes, &stats_.requested_bytes})
       for (auto& stat : *pools) visit(stat);
@@ -260,6 +297,9 @@ class CachingLedger final : public Ledger {
   const size_t padding_;
   const bool expandable_;
   std::mutex mutex_;
+  std::vector<Span*> pending_;  // each is there once for its charge and once for its refund
+  size_t promised_ = 0;  // the most that the pending charges can reserve
+  std::vector<Span*> spare_;
   Pool idle_[2];
   std::map<size_t, Span*> segments_;
   size_t next_address_ = kSegmentUnit, recent_peak_ = 0;
