@@ -70,8 +70,10 @@ class _Tile(NamedTuple):
         """Stacks the rows of the query heads that share a key head, so that one product serves them all."""
         return tensor.reshape(tensor.shape[0], length_of(self.kv_heads), -1, tensor.shape[-1])
 
-    def product(self, by_query: Tensor, by_key: Tensor) -> Tensor:
-        return (self.grouped(by_query) @ by_key).view(*by_query.shape[:3], -1)
+    def product(self, by_query: Tensor, by_key: Tensor, scratch: Tensor | None = None) -> Tensor:
+        """In the memory of `scratch`, if given: the page faults of a fresh tile cost more than its softmax."""
+        out = None if scratch is None else scratch.resize_(0)
+        return torch.matmul(self.grouped(by_query), by_key, out=out).view(*by_query.shape[:3], -1)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Attended:
@@ -81,10 +83,10 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Atten
         key, value = _widened(key), _widened(value)
     out = query.new_zeros(*query.shape[:3], value.shape[3])
     top = query.new_full((*query.shape[:3], 1), NO_SCORE)
-    total = torch.zeros_like(top)
+    total, scratch = torch.zeros_like(top), query.new_empty(0)
     for block in _blocks(query, key, scoring):
         for tile in _tiles(block, query, key):
-            scores = _scores(tile, query, key, scoring)
+            scores = _scores(tile, query, key, scoring, scratch)
             top[tile.queries] = peak = scores.amax(-1, keepdim=True).clamp_(min=NO_SCORE)
             weights = _exp_(scores.sub_(peak))
             total[tile.queries] = weights.sum(-1, keepdim=True)
@@ -170,13 +172,14 @@ def _tiled_backward(
     # Dividing these by the sum spares dividing the weights.
     top, grad, expected = forward.max[..., None], grad / forward.sum[..., None], expected / forward.sum[..., None]
     dquery, dkey, dvalue = map(torch.zeros_like, (query, key, value))
+    scratch, dscratch = query.new_empty(0), query.new_empty(0)
     for block in _blocks(query, key, scoring):
         dbias = query.new_empty(
             *query.shape[:2], length_of(block.rows), length_of(block.columns) if scoring.bias else 0
         )
         for tile in _tiles(block, query, key):
-            weights = used = _exp_(_scores(tile, query, key, scoring).sub_(top[tile.queries]))
-            dweights = tile.product(grad[tile.queries], value[tile.keys].mT)
+            weights = used = _exp_(_scores(tile, query, key, scoring, scratch).sub_(top[tile.queries]))
+            dweights = tile.product(grad[tile.queries], value[tile.keys].mT, dscratch)
             if scoring.dropout:
                 kept = _kept(tile, query, scoring)
                 used, dweights = weights * kept, dweights.mul_(kept)
@@ -249,8 +252,8 @@ def _tiles(block: _Block, query: Tensor, key: Tensor) -> Iterator[_Tile]:
             yield _Tile(block, batches, slice(head * group, stop * group), slice(head, stop))
 
 
-def _scores(tile: _Tile, query: Tensor, key: Tensor, scoring: Scoring) -> Tensor:
-    scores = tile.product(query[tile.queries], key[tile.keys].float().mT)
+def _scores(tile: _Tile, query: Tensor, key: Tensor, scoring: Scoring, scratch: Tensor) -> Tensor:
+    scores = tile.product(query[tile.queries], key[tile.keys].float().mT, scratch)
     if scoring.rounds_products:
         scores.copy_(scores.half()).mul_(scoring.scale)
     if (addend := tile.block.addend) is not None:
