@@ -1,6 +1,7 @@
-"""Inputs that many tests share. The dtypes are listed here, so that a dtype the product loses is still tested."""
+"""Tensor helpers that tests share. The dtypes are listed here, so that a dtype the product loses is still tested."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
@@ -26,3 +27,15 @@ def whole_numbers(*shape, dtype=torch.float16):
 
 def as_bytes(tensor):
     return tensor.cpu().reshape(-1).contiguous().view(torch.uint8)
+
+
+class LargestTensor(TorchDispatchMode):
+    """Notes the most elements in any op's result."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result

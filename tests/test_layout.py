@@ -57,15 +57,23 @@ def changes_to_torch(tree):
             yield node.lineno
 
 
-def test_imports_point_one_way():
-    upward = [
+def upward_imports(sources):
+    return [
         (str(path), module)
-        for path, tree in SOURCES.items()
+        for path, tree in sources.items()
         for module in imported_modules(tree)
         if module.partition(".")[0] == "torch_npu"
         and layer((module.split(".")[1:] or ["public"])[0]) > layer(path.parts[0])
     ]
-    assert not upward
+
+
+def test_imports_point_one_way():
+    assert not upward_imports(SOURCES)
+
+
+@pytest.mark.parametrize("code", ["import torch_npu", "from torch_npu import _ops", "from torch_npu.npu import Stream"])
+def test_an_upward_import_is_noticed(code):
+    assert upward_imports({Path("_card/chips.py"): ast.parse(code)})
 
 
 def test_only_the_patches_change_torch():

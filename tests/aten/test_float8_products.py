@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from tests.findings import observing, refusals
+
 ROWS, DEPTH, COLUMNS = 6, 256, 16
 
 
@@ -64,3 +66,11 @@ def test_a_scale_of_no_known_shape_is_refused(ascend_950):
 def test_earlier_chips_refuse():
     with pytest.raises(RuntimeError, match="only on the Ascend950"):
         torch._scaled_mm(*[torch.ones(1, 1, device="npu")] * 4)
+
+
+def test_earlier_chips_compute_when_refusals_are_only_noted():
+    a, b = operands()
+    with observing() as seen:
+        actual = torch._scaled_mm(*[x.npu() for x in (a, b, torch.ones(1), torch.ones(1))], out_dtype=torch.float32)
+    assert refusals(seen)
+    assert torch.equal(actual.cpu(), a.float() @ b.float())

@@ -81,7 +81,7 @@ def test_a_freed_storage_raises_and_can_be_regrown():
     x = torch.ones(100, device="npu")
     x.untyped_storage().resize_(0)
     for use in (lambda: x + 1, x.cpu, lambda: x.fill_(0), lambda: repr(x)):
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="resized or freed"):
             use()
     x.untyped_storage().resize_(400)
     assert x.fill_(1).sum().item() == 100

@@ -1,5 +1,6 @@
 import gc
 import pickle
+import random
 
 import pytest
 import torch
@@ -109,3 +110,26 @@ def test_a_pool_allocates_but_has_no_books_of_its_own():
     assert npu.memory_allocated(block.device) == before + 512
     with pytest.raises(NotImplementedError, match="pool"):
         pool.snapshot()
+
+
+def test_the_books_do_not_depend_on_when_they_are_read():
+    def books_after_a_run(read):
+        rng, live, failures = random.Random(0), [], []
+        npu.empty_cache()
+        npu.reset_peak_memory_stats(1)
+        npu.reset_accumulated_memory_stats(1)
+        for step in range(2000):
+            if live and rng.random() < 0.45:
+                live.pop(rng.randrange(len(live)))
+                continue
+            try:
+                live.append(allocate(int(2 ** rng.uniform(0, 24))))
+            except torch.OutOfMemoryError as error:
+                failures.append((step, str(error)))
+            read(1)
+        return npu.memory_stats(1), failures
+
+    npu.set_per_process_memory_fraction((npu.memory_reserved(1) + 200 * MIB) / npu.mem_get_info(1)[1], 1)
+    statistics, failures = books_after_a_run(read=npu.mem_get_info)
+    assert failures
+    assert books_after_a_run(read=lambda device: None) == (statistics, failures)

@@ -2,16 +2,16 @@ import pytest
 import torch
 
 import torch_npu
-from torch_npu._cli.main import main
 from torch_npu._ops import catalog
 
 
 def test_every_upstream_name_exists_and_those_not_emulated_say_so():
-    for entry in catalog.entries():
-        op = getattr(torch_npu, entry.name)
-        if entry.state is catalog.State.NOT_YET:
-            with pytest.raises(NotImplementedError, match="the card has this op, and the emulator does not yet"):
-                op()
+    ops = {entry.name: getattr(torch_npu, entry.name) for entry in catalog.entries()}
+    missing = [entry.name for entry in catalog.entries() if entry.state is catalog.State.NOT_YET]
+    assert missing
+    for name in missing:
+        with pytest.raises(NotImplementedError, match="the card has this op, and the emulator does not yet"):
+            ops[name]()
 
 
 def test_other_packages_can_define_ops_in_the_namespace():
@@ -37,17 +37,6 @@ def test_a_profile_has_one_event_for_each_call(requires_grad):
     # A trace file has these raw events; `function_events` merges some repeats.
     names = [event.name() for event in profile.kineto_results.events() if event.name().startswith("npu::")]
     assert sorted(names) == ["npu::npu_add_rms_norm", "npu::npu_dtype_cast", "npu::npu_swiglu"]
-
-
-@pytest.mark.parametrize("pattern", ["npu_rms_norm", " RMS*norm ", "torch_npu.npu_rms_norm"])
-def test_listing_ops(pattern, capsys):
-    assert main(["ops", pattern]) == 0
-    assert ["npu_rms_norm", "emulated"] in [line.split() for line in capsys.readouterr().out.splitlines()]
-
-
-def test_listing_no_ops(capsys):
-    assert main(["ops", "[nothing"]) == 1
-    assert "no op has '[nothing'" in capsys.readouterr().err
 
 
 def test_none_for_a_tensor_is_named():

@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.ops.attention_oracle import softmax_attention
+from tests.tensors import LargestTensor
 from torch_npu._ops.attention import engine
 from torch_npu._ops.attention.biases import DenseBias
 from torch_npu._ops.attention.dropout import Dropout
@@ -71,16 +71,6 @@ def test_long_bfloat16_gradients_stay_within_a_few_roundings():
     results, expected = results_and_expected(*tensors, Scoring(0.25, Window(last=0)))
     for result, wanted in zip(results[2:5], expected[2:5], strict=True):
         assert (result - wanted).norm() / wanted.norm() < 2**-7
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.elements = max(self.elements, result.numel())
-        return result
 
 
 def test_the_largest_temporary_grows_with_length_and_not_its_square():

@@ -4,12 +4,11 @@ import torch
 import torch_npu
 from tests.findings import differences, observing
 from tests.ops import test_records
-from tests.ops.attention.test_engine import LargestTensor
 from tests.ops.record import altered, arguments_on
 from tests.ops.records.block_sparse_attention import block_call
 from tests.ops.records.lightning_indexer import indexer_call
 from tests.ops.records.sparse_attention import attention_call
-from tests.tensors import ints
+from tests.tensors import LargestTensor, ints
 from torch_npu._ops.sparse_attention import blocks, indexer, selected, sequences
 
 ATTEND, INDEX = torch_npu.npu_sparse_flash_attention, torch_npu.npu_lightning_indexer
