@@ -58,8 +58,9 @@ CASES = [
     Ratio("16-element add", "the CPU's", lambda: time_ratio(adds("npu"), adds("cpu")), 1.5),
     Ratio("What the registry adds to a fused call", "a 16-element CPU add", registry_cost, 25),
     *(
-        Ratio(f"SmolLM2 {phase}, {_name(dtype)}", "the CPU's", partial(steps, make, dtype, dtype), 1.05)
-        for phase, make in (("decode", models.smollm_decode), ("prefill", models.smollm_prefill))
+        Ratio(f"SmolLM2 {phase}, {_name(dtype)}", "the CPU's", partial(steps, make, dtype, dtype, turns), 1.05)
+        # Single turns scatter by more than the 5% that is in question.
+        for phase, make, turns in (("decode", models.smollm_decode, 601), ("prefill", models.smollm_prefill, 101))
         for dtype in (float32, bfloat16)
     ),
     *(
