@@ -13,7 +13,7 @@ from benchmarks.harness import Ratio, peak_memory, time_ratio
 HEADS, WIDTH = 8, 64
 
 
-def training_step(device: str, dtype: torch.dtype, causal: bool, length: int, heads: int = HEADS) -> Callable[[], Any]:
+def training_step(device: str, dtype: torch.dtype, causal: bool, length: int, heads: int) -> Callable[[], Any]:
     *inputs, grad = (torch.randn(1, heads, length, WIDTH, dtype=dtype).to(device) for _ in range(4))
     inputs = [tensor.requires_grad_() for tensor in inputs]
     if device == "cpu":
@@ -23,10 +23,11 @@ def training_step(device: str, dtype: torch.dtype, causal: bool, length: int, he
     return lambda: torch.autograd.grad(attention()[0], inputs, grad)
 
 
-def training(dtype: torch.dtype, causal: bool) -> float:
+def training(dtype: torch.dtype, causal: bool, length: int = 2048, heads: int = HEADS) -> float:
     # Most CPUs have no float16 arithmetic, so their best float16 attention is the float32 one.
     baseline = torch.float32 if dtype == torch.float16 else dtype
-    return time_ratio(training_step("npu", dtype, causal, 2048), training_step("cpu", baseline, causal, 2048))
+    step = partial(training_step, causal=causal, length=length, heads=heads)
+    return time_ratio(step("npu", dtype), step("cpu", baseline))
 
 
 def memory_growth() -> float:

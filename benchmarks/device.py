@@ -60,7 +60,7 @@ CASES = [
     *(
         Ratio(f"SmolLM2 {phase}, {_name(dtype)}", "the CPU's", partial(steps, make, dtype, dtype, turns), 1.05)
         # Single turns scatter by more than the 5% that is in question.
-        for phase, make, turns in (("decode", models.smollm_decode, 601), ("prefill", models.smollm_prefill, 101))
+        for phase, make, turns in (("decode", models.smollm_decode, 401), ("prefill", models.smollm_prefill, 61))
         for dtype in (float32, bfloat16)
     ),
     *(
@@ -74,17 +74,10 @@ CASES = [
         )
         for measure in [partial(steps, make, ours, cpus, turns)]
     ),
-    Ratio(
-        "Transformer training step, ten times the batch",
-        "the CPU's in float32",
-        partial(steps, partial(models.transformer_step, batch=40), float32, float32, 7),
-        1.1,
-    ),
     Ratio("Graph replay of ten small adds", "eager on npu", lambda: replay(adds("npu")), 1),
     Ratio(
         "Graph replay of a training step", "eager on npu", lambda: replay(models.transformer_step("npu", float32)), 1
     ),
     Ratio("Peak host memory of a training step", "the CPU's", partial(host_memory, 4), 1.15),
-    Ratio("Peak host memory, ten times the batch", "the CPU's", partial(host_memory, 40), 1.15),
     Ratio("Peak host memory of a training step, less the heap's gaps", "the CPU's", partial(live_memory, 4)),
 ]

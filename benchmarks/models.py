@@ -31,11 +31,11 @@ def smollm_prefill(device: str, dtype: torch.dtype, length: int = 256) -> Step:
     return torch.no_grad()(lambda: model(tokens, logits_to_keep=1))
 
 
-def smollm_decode(device: str, dtype: torch.dtype) -> Step:
-    """One token after a prompt of 128."""
+def smollm_decode(device: str, dtype: torch.dtype, length: int = 128) -> Step:
+    """One token after a prompt of `length`."""
     model, token = _smollm(device, dtype), torch.ones(1, 1, dtype=torch.int64, device=device)
     with torch.no_grad():
-        cache = model(torch.arange(128, device=device)[None], logits_to_keep=1).past_key_values
+        cache = model(torch.arange(length, device=device)[None], logits_to_keep=1).past_key_values
 
     @torch.no_grad()
     def step() -> None:

@@ -6,6 +6,7 @@ import torch_npu
 from benchmarks.harness import Ratio, time_ratio
 
 WIDTH = 2048
+W8A8_LIMIT = 0.5 if torch.cpu._is_vnni_supported() else None
 
 
 def w8a8(rows: int) -> float:
@@ -42,12 +43,7 @@ def w8a16(rows: int) -> float:
 
 
 CASES = [
-    Ratio(
-        "W8A8 linear, 512 rows",
-        "float32 matmul",
-        lambda: w8a8(512),
-        limit=0.5 if torch.cpu._is_vnni_supported() else None,
-    ),
+    Ratio("W8A8 linear, 512 rows", "float32 matmul", lambda: w8a8(512), W8A8_LIMIT),
     Ratio("W8A8 linear, 1 row", "float32 matmul", lambda: w8a8(1)),
     Ratio("npu_dynamic_quant, 2048 x 4096", "eager quantisation", dynamic_quant, limit=1),
     Ratio("W8A16 linear, 16 rows", "eager dequantisation and matmul", lambda: w8a16(16)),
