@@ -53,4 +53,4 @@ def test_a_repair_must_match_and_leave_assertions_alone(old, message):
 
 def test_a_repairable_failure_has_repairs_and_is_not_excused_after_them():
     repairable = set(known.load()) - set(known.load(repaired=True))
-    assert {failure.file for failure in repairable} <= {repair.file for repair in repairs.load()}
+    assert {failure.file for failure in repairable} == {repair.file for repair in repairs.load()}
