@@ -108,27 +108,47 @@ def _is_instance(value: Any, kinds: Any) -> bool:
     return counterpart in kinds or isinstance(value, kinds)
 
 
+def _cache_hints(modifier: str, policy: str) -> dict[str, str]:
+    """They have no effect, but the front end checks them. A call with no keywords finds its plan sooner."""
+    return {"cache_modifier": modifier, "eviction_policy": policy} if modifier or policy else {}
+
+
 def _load(
-    pointer: Any, mask: Any = None, other: Any = None, boundary_check: Any = (), padding_option: str = "", **hints: Any
+    pointer: Any,
+    mask: Any = None,
+    other: Any = None,
+    boundary_check: Any = (),
+    padding_option: str = "",
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+    volatile: bool = False,
+    care_padding: bool = True,
 ) -> Block:
     if pointer.__class__ is not windows.BlockPointer:
         if boundary_check or padding_option:
             raise ValueError("boundary_check and padding_option are only for block pointers.")
-        return strays.load(pointer, mask, other, **hints)
+        return strays.load(pointer, mask, other, **_cache_hints(cache_modifier, eviction_policy))
     if mask is not None or other is not None:
         raise ValueError("A block pointer takes no mask and no other.")
-    return pointer.load(boundary_check, padding_option)
+    return pointer.read(boundary_check, padding_option)
 
 
-def _store(pointer: Any, value: Any, mask: Any = None, boundary_check: Any = (), **hints: Any) -> None:
+def _store(
+    pointer: Any,
+    value: Any,
+    mask: Any = None,
+    boundary_check: Any = (),
+    cache_modifier: str = "",
+    eviction_policy: str = "",
+) -> None:
     if pointer.__class__ is not windows.BlockPointer:
         if boundary_check:
             raise ValueError("boundary_check is only for block pointers.")
-        _store_to_pointers(pointer, value, mask, **hints)
+        _store_to_pointers(pointer, value, mask, **_cache_hints(cache_modifier, eviction_policy))
     elif mask is not None:
         raise ValueError("A block pointer takes no mask.")
     else:
-        pointer.store(value, boundary_check)
+        pointer.write(value, boundary_check)
 
 
 def _refuse(name: str) -> Callable[..., Any]:
@@ -211,6 +231,7 @@ def _add_methods() -> None:
         if not name.startswith("_") and callable(member):
             add_method(name, vars(tl).get(name, member))
     Block.to = functions.cast  # type: ignore[attr-defined]
+    windows.BlockPointer.load, windows.BlockPointer.store = _load, _store  # type: ignore[attr-defined]
 
 
 _add_methods()

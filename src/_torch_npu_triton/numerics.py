@@ -1,6 +1,5 @@
 """Triton's arithmetic on NumPy arrays, where NumPy's own differs. No function here changes an array."""
 
-from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -32,11 +31,6 @@ def numpy_dtype(dtype: tl.dtype) -> np.dtype:
 
 def widen(x: Array) -> Array:
     return x.astype(np.float32) if x.dtype in _NARROW_FLOATS else x
-
-
-def widened(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Computes narrow floats in float32, and rounds once."""
-    return lambda *arrays: function(*map(widen, arrays)).astype(arrays[0].dtype, copy=False)
 
 
 def constant(value: Any, dtype: np.dtype) -> Array:

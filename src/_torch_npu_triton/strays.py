@@ -36,14 +36,14 @@ class Stray(Block):
         return self._rest
 
 
-def load(pointer: Block, mask: Any = None, *args: Any, care_padding: bool = True, **kwargs: Any) -> Block:
+def load(pointer: Block, mask: Any, other: Any, **hints: Any) -> Block:
     try:
-        return _load(pointer, mask, *args, **kwargs)
+        return _load(pointer, mask, other, **hints)
     except memory.OutOfBoundsError as error:
         launch = memory.RUNNING.get()
         inside = launch.holds(pointer.data, numerics.numpy_dtype(pointer.dtype.element_ty))
         wanted = to_block(True if mask is None else mask).data != 0
-        rest = _load(pointer, block_of(wanted & inside, tl.int1), *args, **kwargs)
+        rest = _load(pointer, block_of(wanted & inside, tl.int1), other, **hints)
         place = rewrite.places(traceback.walk_stack(None))[0]
         located = memory.OutOfBoundsError(f"{error}\n{place}")
         launch.unexcused[located] = None

@@ -116,20 +116,12 @@ def test_maximum_passes_over_nan():
     check(apply_two, x, y, expected=torch.fmax(x, y), F=tl.maximum, N=3)
 
 
+NAMED_AS_IN_TORCH = """
+    abs acos acosh asin asinh atan atanh ceil cos cosh erf erfinv exp exp2 expm1 floor isinf isnan lgamma log log10
+    log1p log2 reciprocal relu rsqrt signbit sin sinh sqrt tan tanh trunc
+"""
 UNARY = {
-    **{
-        name: getattr(torch, name)
-        for name in ["abs", "acos", "asin", "asinh", "atan", "atanh", "ceil", "cos", "cosh", "erf", "erfinv", "exp"]
-    },
-    **{
-        name: getattr(torch, name)
-        for name in ["exp2", "expm1", "floor", "isinf", "isnan", "lgamma", "log", "log10", "log1p", "log2"]
-    },
-    **{
-        name: getattr(torch, name)
-        for name in ["reciprocal", "relu", "rsqrt", "signbit", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
-    },
-    "acosh": torch.acosh,
+    **{name: getattr(torch, name) for name in NAMED_AS_IN_TORCH.split()},
     "cyl_bessel_i0": torch.i0,
     "gamma": lambda x: torch.tensor([-3.5449077, 3.6256099, 1.7724539, 0.8862269, 1.3293404, 2.3632718]),
     "ilogb": lambda x: x.abs().log2().floor(),
@@ -251,6 +243,48 @@ def test_a_block_pointer_pads_as_told():
         run(shifted, torch.arange(3), like=torch.arange(4), PADDING="nan")
     with pytest.raises(RuntimeError, match="dimensions below 1"):
         run(shifted, torch.arange(3), like=torch.arange(4), PADDING="", DIM=1)
+
+
+@triton.jit
+def pair_at(x, AS_BLOCK: tl.constexpr):
+    return tl.make_block_ptr(x, [2], [1], [0], [2], [0]) if AS_BLOCK else x + tl.arange(0, 2)
+
+
+@pytest.mark.parametrize("as_block", [False, True])
+def test_cache_hints_come_by_position_or_by_their_own_names(as_block):
+    @triton.jit
+    def hinted(out, x, AS_BLOCK: tl.constexpr):
+        by_position = tl.load(pair_at(x, AS_BLOCK), None, None, (), "", ".cg", "evict_last", True)
+        by_name = tl.load(pair_at(x, AS_BLOCK), eviction_policy="evict_first", volatile=True)
+        tl.store(pair_at(out, AS_BLOCK), by_position, None, (), ".wb", "evict_last")
+        pair_at(out + 2, AS_BLOCK).store(by_name, None, cache_modifier=".cs")
+
+    @triton.jit
+    def misspelt_load(out, AS_BLOCK: tl.constexpr):
+        tl.load(pair_at(out, AS_BLOCK), boundry_check=(0,))
+
+    @triton.jit
+    def misspelt_store(out, AS_BLOCK: tl.constexpr):
+        tl.store(pair_at(out, AS_BLOCK), 1.0, boundry_check=(0,))
+
+    x = randn(2)
+    check(hinted, x, expected=x.repeat(2), AS_BLOCK=as_block)
+    for kernel in (misspelt_load, misspelt_store):
+        with pytest.raises(RuntimeError, match="unexpected keyword argument 'boundry_check'"):
+            run(kernel, like=x, AS_BLOCK=as_block)
+
+
+@pytest.mark.parametrize(
+    ("block_shape", "text"),
+    [((), "at least one dimension"), ((0,), "must be positive"), ((2**21,), "exceeds"), ((1, 1), "one length")],
+)
+def test_a_block_pointer_needs_a_block_that_can_exist(block_shape, text):
+    @triton.jit
+    def point(out, SHAPE: tl.constexpr):
+        tl.make_block_ptr(out, [2], [1], [0], SHAPE, [0])
+
+    with pytest.raises(RuntimeError, match=text):
+        run(point, like=randn(2), SHAPE=block_shape)
 
 
 @triton.jit
