@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import Ratio, time_ratio
-from conformance.serving import ON_THIS_MACHINE
+from conformance.loopback import ON_THIS_MACHINE
 from conformance.serving.models import SMOLLM
 
 _PROMPTS, _PROMPT_TOKENS, _NEW_TOKENS = 8, 8, 32

@@ -6,7 +6,6 @@ not import fails all its tests. The exit status is 1 if a test fails that known_
 """
 
 import argparse
-import collections
 import concurrent.futures
 import importlib
 import multiprocessing
@@ -70,23 +69,6 @@ def run_files(args: argparse.Namespace, mended: Path, files: list[str]) -> Itera
             yield from job.result()
 
 
-def report(rows: list[Row], chip: str, listed: list[known.KnownFailure]) -> int:
-    failed = [row for row in rows if row.outcome == "failed"]
-    unexpected = [row for row in failed if not any(entry.covers(row, chip) for entry in listed)]
-    for row in unexpected:
-        print(f"FAILED {row.file} {row.test}: {row.detail}")
-    for entry in listed:
-        if {row.outcome for row in rows if entry.covers(row, chip)} == {"passed"}:
-            print(f"Listed as a known failure, but passes: {entry.file} {entry.test}")
-    total = collections.Counter(row.outcome for row in rows)
-    rate = 100 * total["passed"] / max(1, total["passed"] + total["failed"])
-    print(
-        f"{chip}: {total['passed']} passed, {total['failed']} failed ({len(unexpected)} unexpectedly), "
-        f"{total['skipped']} skipped: {rate:.1f}%"
-    )
-    return int(bool(unexpected))
-
-
 def main() -> int:
     args = parse_arguments()
     os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -100,7 +82,7 @@ def main() -> int:
         for row in run(args, Path(mended)):
             print(*row, sep="\t", file=out, flush=True)
             rows.append(row)
-    return report(sorted(rows), chip, known.load(repaired=args.repair))
+    return known.report(sorted(rows), chip, known.load(repaired=args.repair))
 
 
 if __name__ == "__main__":

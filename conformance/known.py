@@ -1,5 +1,6 @@
 """The tests that are known to fail, each with its reason."""
 
+import collections
 import csv
 import fnmatch
 from pathlib import Path
@@ -30,3 +31,21 @@ def load(folder: Path = FOLDER, *, repaired: bool = False) -> list[KnownFailure]
     lines = (path.read_text().splitlines() for path in paths)
     tables = (csv.DictReader(table, delimiter="\t", quoting=csv.QUOTE_NONE) for table in lines)
     return [KnownFailure(**row) for table in tables for row in table]
+
+
+def report(rows: list[Row], chip: str, listed: list[KnownFailure]) -> int:
+    """Prints how a run differs from the list, and its rate. Gives the exit status."""
+    failed = [row for row in rows if row.outcome == "failed"]
+    unexpected = [row for row in failed if not any(entry.covers(row, chip) for entry in listed)]
+    for row in unexpected:
+        print(f"FAILED {row.file} {row.test}: {row.detail}")
+    for entry in listed:
+        if {row.outcome for row in rows if entry.covers(row, chip)} == {"passed"}:
+            print(f"Listed as a known failure, but passes: {entry.file} {entry.test}")
+    total = collections.Counter(row.outcome for row in rows)
+    rate = 100 * total["passed"] / max(1, total["passed"] + total["failed"])
+    print(
+        f"{chip}: {total['passed']} passed, {total['failed']} failed ({len(unexpected)} unexpectedly), "
+        f"{total['skipped']} skipped: {rate:.1f}%"
+    )
+    return int(bool(unexpected))

@@ -11,7 +11,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,27 +18,19 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from conformance.loopback import ON_THIS_MACHINE, free_port
 from conformance.projects.table import JOBS, Job
 from conformance.projects.venvs import CLONE, install
 
 _TIMEOUT = 1800
-_SETTINGS = {
+_SETTINGS = ON_THIS_MACHINE | {
     "EXAMPLES": str(CLONE / "examples"),
     "NPU_EMU_DEVICES": "2",
     "NPU_EMU_MEMORY": "4GiB",
-    # The projects otherwise listen on the machine's outer address, and report their use.
     "MASTER_ADDR": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "WANDB_MODE": "disabled",
 }
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def start(job: Job, venv: Path, folder: Path, checkouts: Sequence[Path]) -> int | None:

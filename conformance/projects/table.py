@@ -51,7 +51,7 @@ JOBS = {
     "llama-factory-moe": Job("llama-factory", '"$EXAMPLES/llama_factory.py" qwen3_moe', _ATTENTION),
     "mindspeed": Job(
         "mindspeed",
-        "-m conformance.projects.jobs.mindspeed",
+        f"{_OWN}.mindspeed",
         (*_ATTENTION, "npu_rotary_mul", "npu_ring_attention_update", "npu_grouped_matmul"),
         checkouts=("mindspeed", "megatron"),
     ),

@@ -20,7 +20,8 @@ from typing import Any
 
 import transformers
 
-from conformance.serving import ON_THIS_MACHINE, engine, judge
+from conformance.loopback import ON_THIS_MACHINE
+from conformance.serving import engine, judge
 from conformance.serving.cases import CASES, TOLERANCES, Case
 from conformance.serving.models import SMOLLM
 

@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from conformance.loopback import free_port
+
 gc.set_threshold(100_000)  # collections would slow the import of vLLM
 
 
@@ -39,8 +41,7 @@ def offline(job: dict[str, Any]) -> dict[str, Any]:
 def served(job: dict[str, Any]) -> dict[str, Any]:
     import openai
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     model = job["engine"].pop("model")
     flags = [f"--{name}={x if isinstance(x, str) else json.dumps(x)}" for name, x in job["engine"].items()]
     command = [Path(sys.executable).with_name("vllm"), "serve", model, "--host", "127.0.0.1", "--port", str(port)]

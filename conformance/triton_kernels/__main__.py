@@ -9,34 +9,9 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
-
 from conformance import known
-from conformance.__main__ import report
-from conformance.runner import Row
+from conformance.pytest_runner import run_pytest
 from conformance.triton_kernels.projects import Liger, VllmAscend
-
-
-class Results:
-    def __init__(self) -> None:
-        self.rows: dict[str, Row] = {}
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if not report.passed:
-            self._record(report)
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        earlier = self.rows.get(report.nodeid)
-        if earlier and earlier.outcome == "failed":
-            return  # a test reports a pass of its own after its subtests have failed
-        if report.when == "call" or not report.passed:
-            self._record(report)
-
-    def _record(self, report: pytest.CollectReport | pytest.TestReport) -> None:
-        file, _, test = report.nodeid.partition("[")[0].partition("::")
-        crash = getattr(report.longrepr, "reprcrash", None)
-        detail = " ".join((crash.message if crash else report.longreprtext.rpartition("\nE ")[2]).split())[:300]
-        self.rows[report.nodeid] = Row(Path(file).name, test, report.outcome, getattr(report, "duration", 0), detail)
 
 
 def main() -> int:
@@ -47,14 +22,7 @@ def main() -> int:
     if project is None:
         parser.error(f"{args.checkout} has neither {VllmAscend.KERNELS} nor {Liger.KERNELS}")
     os.chdir(args.checkout)
-    import torch_npu
-
-    results = Results()
-    options = ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-o", "addopts=", "-q", "--tb=no"]
-    status = pytest.main([*project.prepare(), *options, *for_pytest], plugins=[project, results])
-    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        return status
-    return report(list(results.rows.values()), torch_npu.npu.get_device_name(0), known.load(Path(__file__).parent))
+    return run_pytest(project.prepare(), for_pytest, project, known.load(Path(__file__).parent))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from conformance.loopback import ON_THIS_MACHINE
+
 
 def by_test(items: list[pytest.Item]) -> list[list[pytest.Item]]:
     cases: dict[str, list[pytest.Item]] = {}
@@ -23,7 +25,7 @@ class VllmAscend:
     OPS = Path("tests/e2e/nightly/single_node/ops")
 
     def prepare(self) -> list[str]:
-        os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+        os.environ.update(ON_THIS_MACHINE)
         # Its tests import one another as `tests`, which is also the name of ours.
         sys.path.insert(0, os.getcwd())
         # All that these tests need of tests/e2e/conftest.py, which also imports clients for model hubs.

@@ -10,12 +10,9 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
-
 from conformance import known
-from conformance.__main__ import report
-from conformance.serving import ON_THIS_MACHINE
-from conformance.triton_kernels.__main__ import Results
+from conformance.loopback import ON_THIS_MACHINE
+from conformance.pytest_runner import run_pytest
 
 OPS = Path("tests/e2e/nightly/single_node/ops")
 STAND_INS = [
@@ -67,14 +64,7 @@ def main() -> int:
     os.chdir(args.checkout)
     # Its tests import one another as `tests`, which is also the name of ours.
     sys.path.insert(0, os.getcwd())
-    import torch_npu
-
-    chip, results = torch_npu.npu.get_device_name(0), Results()
-    options = ["--continue-on-collection-errors", "-p", "no:cacheprovider", "-o", "addopts=", "-q", "--tb=no"]
-    status = pytest.main([*SUITES[args.suite](), *options, *for_pytest], plugins=[results, FrozenImports()])
-    if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
-        return status
-    return report(list(results.rows.values()), chip, listed)
+    return run_pytest(SUITES[args.suite](), for_pytest, FrozenImports(), listed)
 
 
 if __name__ == "__main__":

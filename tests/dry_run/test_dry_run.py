@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.loopback import LOOPBACK, free_port
+from conformance.loopback import free_port
+from tests.loopback import LOOPBACK
 from tests.process import run_python
 from torch_npu._card.settings import SettingError, wants_dry_run
 from torch_npu._cli.main import main

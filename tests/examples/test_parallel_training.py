@@ -5,7 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.loopback import LOOPBACK, free_port
+from conformance.loopback import free_port
+from tests.loopback import LOOPBACK
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "parallel_training.py"
 
