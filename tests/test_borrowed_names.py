@@ -1,6 +1,7 @@
 """Upstream's names that other projects use outside its main packages."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,20 @@ def test_swapped_tensors_take_no_device_memory():
     assert torch_npu.empty_with_swapped_memory([0, 2]).shape == (0, 2)
     with pytest.raises(ValueError, match="Expected a npu device"):
         torch_npu.empty_with_swapped_memory([1], device="cpu")
+
+
+def test_private_names_that_projects_use():
+    side, before = torch.npu.Stream(), torch.npu.current_stream()
+    torch_npu._C._npu_setStream(stream_id=side.stream_id, device_index=side.device_index, device_type=side.device_type)
+    now = torch.npu.current_stream()
+    torch.npu.set_stream(before)
+    assert now == side != before
+    assert torch.qint8 in torch_npu.unsupported_dtype and torch.int8 not in torch_npu.unsupported_dtype
+
+
+def test_a_mock_stream_can_be_entered_while_the_setter_is_replaced():
+    with mock.patch("torch_npu._C._npu_setStream") as setter, torch.npu.stream(stream := mock.MagicMock()):
+        setter.assert_called_once_with(stream.stream_id, stream.device_index, stream.device_type)
 
 
 def test_lazy_packages_and_borrowed_helpers(tmp_path):

@@ -39,10 +39,10 @@ def test_an_op_has_the_dtypes_of_all_its_spellings(tmp_path):
 
 
 def test_a_check_belongs_to_the_kernels_that_reach_it_in_our_version(tmp_path):
-    for path in (f"{torch_checks.KERNELS}/Twist.cpp", *torch_checks.HELPERS):
+    for path in (f"{torch_checks.KERNEL_SOURCES}/Twist.cpp", *torch_checks.HELPERS):
         (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / path).touch()
-    (tmp_path / torch_checks.KERNELS / "Twist.cpp").write_text("""
+    (tmp_path / torch_checks.KERNEL_SOURCES / "Twist.cpp").write_text("""
         void vet(int n) { TORCH_CHECK_INDEX(f(n, 1), "a, " "b ", n + 1, "." + OPS_ERROR(ErrCode::VALUE)); }
         void old() { TORCH_CHECK(false, "for an old CANN"); }
         #if VERSION_BETWEEN(V2R1, V2R4)

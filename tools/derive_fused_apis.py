@@ -6,7 +6,8 @@ from pathlib import Path
 
 import yaml
 
-from tools.derive_tables import FUNCTIONS, KERNEL_SOURCES
+from tools.derive_tables import FUNCTIONS, op_of
+from tools.torch_checks import KERNEL_SOURCES
 
 TABLE = Path(__file__).parent.parent / "src/torch_npu/_ops/upstream_ops.tsv"
 
@@ -25,7 +26,7 @@ def main() -> None:
     upstream = parser.parse_args().upstream
     config = yaml.safe_load((upstream / FUNCTIONS).read_text(encoding="utf-8"))
     generated = {
-        entry["func"].partition("(")[0]: entry["gen_opapi"]["exec"].partition(",")[0]
+        op_of(entry): entry["gen_opapi"]["exec"].partition(",")[0]
         for entry in config["custom"]
         if "exec" in entry.get("gen_opapi", {})
     }

@@ -15,12 +15,11 @@ from torchgen.gen import parse_native_yaml
 from torchgen.model import DeviceCheckType, DispatchKey, NativeFunction
 
 from tools import torch_checks
-from tools.torch_checks import VERSION
+from tools.torch_checks import KERNEL_SOURCES, VERSION
 
 TABLES = Path(__file__).parent.parent / "src/torch_npu/_card/rules"
 SUITE = Path(__file__).parent.parent / "conformance/suites/aten.txt"
 FUNCTIONS = "op-plugin/op_plugin/config/op_plugin_functions.yaml"
-KERNEL_SOURCES = torch_checks.KERNELS
 NATIVE_FUNCTIONS = "pytorch/torch_npu/csrc/aten/npu_native_functions.yaml"
 NATIVE_DOCS = "pytorch/docs/zh/api/native_api/pytorch_2-13-0"
 
@@ -83,13 +82,13 @@ def main() -> None:
     upstream = parser.parse_args().upstream
     if missing := [path for path in (FUNCTIONS, NATIVE_FUNCTIONS, NATIVE_DOCS) if not (upstream / path).exists()]:
         parser.error(f"{upstream} has no {missing[0]}")
-    kernels = kernel_rows(upstream)
+    config = yaml.safe_load((upstream / FUNCTIONS).read_text(encoding="utf-8"))
+    kernels = kernel_rows(upstream, config)
     on_card = {family(row[0]) for row in kernels if row[1] != "cpu"}
     write("kernels.tsv", KERNELS_HEADER, kernels)
-    config = yaml.safe_load((upstream / FUNCTIONS).read_text(encoding="utf-8"))
     write("base_formats.tsv", BASE_FORMATS_HEADER, base_format_rows(config))
     write("older_ops.tsv", OLDER_OPS_HEADER, older_op_rows(config))
-    write("checks.tsv", CHECKS_HEADER, check_rows(upstream, {row[2] for row in kernels if row[1] != "cpu"}))
+    write("checks.tsv", CHECKS_HEADER, check_rows(upstream, config, {row[2] for row in kernels if row[1] != "cpu"}))
     write("documented.tsv", DTYPES_HEADER, dtype_rows(upstream / NATIVE_DOCS, on_card))
     write("tested.tsv", TESTED_HEADER, tested_rows(upstream, SUITE.read_text(encoding="utf-8").splitlines(), on_card))
 
@@ -98,15 +97,18 @@ def write(name: str, header: str, rows: list[tuple[str, ...]]) -> None:
     (TABLES / name).write_text(header + "".join("\t".join(row) + "\n" for row in sorted(rows)), encoding="utf-8")
 
 
+def op_of(entry: dict) -> str:
+    return entry["func"].partition("(")[0]
+
+
 def family(op: str) -> str:
     return op.partition(".")[0].removesuffix("_")
 
 
-def kernel_rows(upstream: Path) -> list[tuple[str, ...]]:
+def kernel_rows(upstream: Path, config: dict) -> list[tuple[str, ...]]:
     """One row for each ATen op that op-plugin implements, and one for each that reaches the CPU fallback."""
-    config = yaml.safe_load((upstream / FUNCTIONS).read_text(encoding="utf-8"))
     entries = {
-        entry["func"].partition("(")[0]: entry
+        op_of(entry): entry
         for entry in config["official"] + config["autograd"]
         if covers(entry.get("op_api")) or covers(entry.get("acl_op"))
     }
@@ -140,7 +142,7 @@ def kernel_rows(upstream: Path) -> list[tuple[str, ...]]:
 
 
 def fused_ops_with(field: str, config: dict) -> set[str]:
-    return {entry["func"].partition("(")[0] for entry in config["custom"] if covers(entry.get(field))}
+    return {op_of(entry) for entry in config["custom"] if covers(entry.get(field))}
 
 
 def base_format_rows(config: dict) -> list[tuple[str, ...]]:
@@ -149,20 +151,19 @@ def base_format_rows(config: dict) -> list[tuple[str, ...]]:
 
 
 def older_op_rows(config: dict) -> list[tuple[str, ...]]:
-    symbolic = {entry["func"].partition("(")[0] for entry in config["symint"]}
+    symbolic = {op_of(entry) for entry in config["symint"]}
     return [
         (op, op.partition(".")[0] + "_out" * op.endswith(".out") + "_symint" * (op in symbolic))
         for op in fused_ops_with("acl_op", config) - fused_ops_with("op_api", config)
     ]
 
 
-def check_rows(upstream: Path, functions: set[str]) -> list[tuple[str, ...]]:
+def check_rows(upstream: Path, config: dict, functions: set[str]) -> list[tuple[str, ...]]:
     """Only a check with words of its own can be recognised in the CPU's error."""
-    config = yaml.safe_load((upstream / FUNCTIONS).read_text(encoding="utf-8"))
     generated: dict[str, str] = defaultdict(str)
     for entry in config["official"]:
         for suffix in ("", "_", "_out"):
-            generated[family(entry["func"].partition("(")[0]) + suffix] += str(entry.get("gen_opapi", ""))
+            generated[family(op_of(entry)) + suffix] += str(entry.get("gen_opapi", ""))
     rows = defaultdict(set)
     for check, reached_by in torch_checks.checks_by_kernel(upstream, functions, generated).items():
         if len(check.text.replace("{}", "").split()) > 2 and not check.file.startswith("Scaled"):

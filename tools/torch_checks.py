@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VERSION = (2, 13)
-KERNELS = "op-plugin/op_plugin/ops/opapi"
+KERNEL_SOURCES = "op-plugin/op_plugin/ops/opapi"
 HELPERS = ("op-plugin/op_plugin/utils/KernelNpuOutputSize.cpp", "op-plugin/op_plugin/utils/AdvancedIndex.cpp")
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _FUNCTION = re.compile(r"\b(\w+)\((?:[^(){};]|\([^(){};]*\))*\)\s*\{")
@@ -30,7 +30,7 @@ def checks_by_kernel(
     helpers: dict[str, list[tuple[str, str]]] = {}
     for path in HELPERS:
         helpers |= _functions(upstream / path)
-    files = [_functions(path) for path in sorted((upstream / KERNELS).glob("*.cpp"))]
+    files = [_functions(path) for path in sorted((upstream / KERNEL_SOURCES).glob("*.cpp"))]
     files.append({name: [("", code)] for name, code in (generated or {}).items()})
     found = defaultdict(set)
     for functions in files:

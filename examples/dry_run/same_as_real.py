@@ -116,4 +116,7 @@ def main():
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(map(measure, PROGRAMS)))) if sys.argv[1:] == ["measure"] else main()
+    if sys.argv[1:] == ["measure"]:
+        print(json.dumps([measure(program) for program in PROGRAMS]))
+    else:
+        main()

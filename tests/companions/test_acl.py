@@ -1,10 +1,7 @@
-from unittest import mock
-
 import pytest
 import torch
 
 import acl
-import torch_npu
 
 
 def test_devices_and_memory():
@@ -22,17 +19,3 @@ def test_memcpy_copies_and_refuses_what_does_not_fit():
     assert not target.any()
     assert acl.rt.memcpy(target.data_ptr(), 16, source.data_ptr(), 12, 2) == 0
     assert target.tolist() == [0, 1, 2, 0]
-
-
-def test_private_names_that_projects_use():
-    side, before = torch.npu.Stream(), torch.npu.current_stream()
-    torch_npu._C._npu_setStream(stream_id=side.stream_id, device_index=side.device_index, device_type=side.device_type)
-    now = torch.npu.current_stream()
-    torch.npu.set_stream(before)
-    assert now == side != before
-    assert torch.qint8 in torch_npu.unsupported_dtype and torch.int8 not in torch_npu.unsupported_dtype
-
-
-def test_a_mock_stream_can_be_entered_while_the_setter_is_replaced():
-    with mock.patch("torch_npu._C._npu_setStream") as setter, torch.npu.stream(stream := mock.MagicMock()):
-        setter.assert_called_once_with(stream.stream_id, stream.device_index, stream.device_type)

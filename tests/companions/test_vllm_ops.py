@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import _torch_npu_vllm.ops  # noqa: F401
 import torch_npu
+from tests.tensors import ints
 from torch_npu._cli.main import main
 
 HALF = {"rtol": 1e-2, "atol": 1e-2}
@@ -28,10 +29,6 @@ def call(name, *args, **kwargs):
         if isinstance(given, torch.Tensor):
             given.copy_(used)
     return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
-
-
-def ints(*values, dtype=torch.int32):
-    return torch.tensor(values, dtype=dtype)
 
 
 def test_other_ops_name_themselves_and_none_is_listed_as_upstreams(capsys):
@@ -245,7 +242,7 @@ def test_mla_preprocess_gives_the_scores_of_the_unabsorbed_layer(cache_mode):
     def loaded(order, weight, scales, step, zero):
         """As vllm-ascend lays a layer out for the op."""
         tiles = weight[order].unflatten(1, (-1, 32)).transpose(0, 1)[None]
-        steps = torch.tensor([step]).half(), ints(zero, dtype=torch.int8), -zero * weight[order].sum(1).int()
+        steps = torch.tensor([step]).half(), ints(zero).to(torch.int8), -zero * weight[order].sum(1).int()
         return (tiles, scales[order] * step), steps
 
     halves = torch.arange(16).view(8, 2).T.flatten()

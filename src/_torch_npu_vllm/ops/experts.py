@@ -71,20 +71,33 @@ def moe_gating_top_k(
     missing=("activate_left=False with swiglu_mode=1",),
 )
 def npu_dequant_swiglu_quant(
-    x: Tensor, *, weight_scale: Tensor | None, bias: Tensor | None, swiglu_mode: int, clamp_limit: float, **same: object
+    x: Tensor,
+    *,
+    weight_scale: Tensor | None,
+    bias: Tensor | None,
+    activate_left: bool,
+    swiglu_mode: int,
+    clamp_limit: float,
+    **same: object,
 ) -> tuple[Tensor, Tensor]:
     """Upstream's op, except that mode 1 takes halves and not pairs, and that a limit of 0 is none."""
     require_choice("swiglu_mode", swiglu_mode, (0, 1))
     require(0 <= clamp_limit < math.inf, "clamp_limit", "be finite and not negative", clamp_limit)
     require(x.dim() > 1 and x.shape[-1] % 2 == 0, "x", "have 2 or more dimensions, the last of them even", x.shape)
     if swiglu_mode == 1:
-        if not same["activate_left"]:
+        if not activate_left:
             not_emulated("activate_left=False with swiglu_mode=1")
         weight_scale, bias = (None if part is None else _as_pairs(part, x.shape[-1]) for part in (weight_scale, bias))
         x = _as_pairs(x, x.shape[-1])
     limit = clamp_limit or torch.finfo(torch.float32).max
     return torch.ops.npu.npu_dequant_swiglu_quant(
-        x, weight_scale=weight_scale, bias=bias, swiglu_mode=swiglu_mode, clamp_limit=limit, **same
+        x,
+        weight_scale=weight_scale,
+        bias=bias,
+        activate_left=activate_left,
+        swiglu_mode=swiglu_mode,
+        clamp_limit=limit,
+        **same,
     )
 
 
