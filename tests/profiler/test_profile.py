@@ -6,7 +6,6 @@ import torch
 
 import torch_npu
 from torch_npu import profiler
-from torch_npu.profiler import _views
 
 mstx = torch.npu.mstx
 
@@ -64,22 +63,14 @@ def test_users_names_stay_text(tmp_path):
     assert found == [f"'{name}" for name in names[:5]] + names[5:]
 
 
-def test_memory_tables_pair_each_allocation_with_its_release(tmp_path):
-    def change(time, address, size, total):
-        totals = {"Total Allocated": total << 20, "Total Reserved": 20 << 20}
-        arguments = {"Addr": address, "Bytes": size << 20, "Device Id": 1, **totals}
-        return {"ph": "i", "cat": "memory", "name": "[memory]", "tid": 1, "ts": time, "args": arguments}
-
-    operator = {"ph": "X", "cat": "cpu_op", "name": "aten::empty", "tid": 1, "ts": 10, "dur": 5}
-    events = [change(5, 1, -3, 0), operator, change(11, 1, 2, 2), change(30, 1, -2, 0), change(40, 1, 4, 4)]
-    _views.write(events, tmp_path / _views.OUTPUT_FOLDER)
-    columns = ("Name", "Size(KB)", "Allocation Time(us)", "Release Time(us)", "Duration(us)", "Device Type")
-    assert [[row[column] for column in columns] for row in table(tmp_path, "operator_memory")] == [
-        ["", "3072.0", "", "5", "", "NPU:1"],
-        ["aten::empty", "2048.0", "11", "30", "19", "NPU:1"],
-        ["", "4096.0", "40", "", "", "NPU:1"],
-    ]
-    assert [row["Total Allocated(MB)"] for row in table(tmp_path, "memory_record")] == ["0.0", "2.0", "0.0", "4.0"]
+def test_memory_is_left_out_and_the_errors_name_what_serves(tmp_path):
+    with pytest.warns(UserWarning, match="with_flops, profile_memory"):
+        profile = into(tmp_path, with_flops=True, profile_memory=True)
+    with profile:
+        torch.ones(2, device="npu").neg()
+    assert [path.name for path in tmp_path.rglob("*.csv")] == ["operator_details.csv"]
+    with pytest.raises(NotImplementedError, match="_record_memory_history"):
+        profile.export_memory_timeline(tmp_path / "timeline.html")
 
 
 @pytest.mark.parametrize(

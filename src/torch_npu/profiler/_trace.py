@@ -38,9 +38,6 @@ def events_of(source: Any, spans: Iterable[Any]) -> list[Event]:
             add(node.name, category, node.start_tid, start, end, _inputs(details.inputs))
         elif kind in (_EventType.PyCall, _EventType.PyCCall):
             add(node.name, "python_function", node.start_tid, start, end, {})
-        # The host's memory holds the emulator's temporaries too, so it says nothing of the program.
-        elif kind == _EventType.Allocation and details.device.type == "npu":
-            add("[memory]", "memory", node.start_tid, start, None, _allocation(details))
     for span in spans:
         # On tracks of their own, since they need not nest with the operators.
         add(span.message, "mstx", f"mstx {span.thread}", span.start_ns, span.end_ns, {"domain": span.domain})
@@ -61,14 +58,4 @@ def _inputs(inputs: list[Any]) -> dict[str, Any]:
     return {
         "Input Dims": [tensor.sizes if tensor else [] for tensor in tensors],
         "Input type": [str(tensor.dtype).removeprefix("torch.") if tensor else "" for tensor in tensors],
-    }
-
-
-def _allocation(details: Any) -> dict[str, int]:
-    return {
-        "Device Id": details.device.index,
-        "Addr": details.ptr,
-        "Bytes": details.alloc_size,
-        "Total Allocated": details.total_allocated,
-        "Total Reserved": details.total_reserved,
     }

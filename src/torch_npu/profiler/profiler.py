@@ -77,8 +77,8 @@ class profile:
         if not isinstance(experimental_config, _ExperimentalConfig | None):
             raise TypeError("experimental_config must be a torch_npu.profiler._ExperimentalConfig or None")
         self._config = experimental_config or _ExperimentalConfig()
-        left_out = self._config._left_out() + ["with_flops"] * bool(with_flops)
-        left_out += ["profile_memory"] * bool(profile_memory)
+        unmeasured = {"with_flops": with_flops, "profile_memory": profile_memory}
+        left_out = self._config._left_out() + [name for name, is_asked in unmeasured.items() if is_asked]
         if left_out:
             warnings.warn(f"The emulator's profile leaves out what these ask for: {', '.join(left_out)}.", stacklevel=2)
         self._options = {
@@ -101,7 +101,6 @@ class profile:
             schedule=schedule,
             on_trace_ready=self._collect,
             record_shapes=bool(record_shapes),
-            profile_memory=bool(profile_memory),
             with_stack=bool(with_stack or with_modules),
             execution_trace_observer=execution_trace_observer,
             custom_trace_id_callback=custom_trace_id_callback,
@@ -175,7 +174,9 @@ class profile:
         Path(output_path).expanduser().write_text("".join(_views.folded_stacks(self._events)), encoding="utf-8")
 
     def export_memory_timeline(self, output_path: str, device: str | None = None) -> NoReturn:
-        raise needs_card("export_memory_timeline", "memory is not sorted into categories. See memory_record.csv")
+        raise needs_card(
+            "export_memory_timeline", "a profile records no memory. Use torch.npu.memory._record_memory_history"
+        )
 
     @classmethod
     def enable_profiler_in_child_thread(cls, *args: Any, **kwargs: Any) -> NoReturn:
