@@ -209,9 +209,8 @@ def _cast_weights_as_modules_move() -> None:
 
     @functools.wraps(move_to_npu)
     def to_npu(self: torch.nn.Module, device: Any = None) -> Any:
-        cast_weight(
-            move_to_npu(self, device), torch.device("npu", device) if isinstance(device, int) else device or "npu"
-        )
+        move_to_npu(self, device)
+        cast_weight(self, torch.device("npu", device) if isinstance(device, int) else device or "npu")
         return self
 
     cls.to, cls.npu, cls.cast_weight = to, to_npu, cast_weight
@@ -425,11 +424,11 @@ def _reach_hccl_groups() -> None:
         original = getattr(cls, name)
 
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            backend = kernels.backend_of(self)
-            if backend and name.endswith("coalescing") and torch.device(*args, *kwargs.values()).type == "npu":
-                return getattr(backend, name)()
-            if backend and not name.endswith("coalescing"):
-                getattr(backend, name)()
+            if backend := kernels.backend_of(self):
+                if not name.endswith("coalescing"):
+                    getattr(backend, name)()
+                elif torch.device(*args, *kwargs.values()).type == "npu":
+                    return getattr(backend, name)()
             return original(self, *args, **kwargs)
 
         # By the name of the calling function, pybind11 knows not to treat it as a Python subclass's override.

@@ -1,5 +1,6 @@
 """Upstream's contributed layers and functions. `transfer_to_npu` acts when it is imported, so this never imports it."""
 
+from torch_npu.contrib import function, module
 from torch_npu.contrib.function import (
     matmul_transpose,
     npu_batched_multiclass_nms,
@@ -45,31 +46,6 @@ from torch_npu.contrib.module import (
     Swish,
 )
 
-__all__ = [
-    "ChannelShuffle",
-    "Focus",
-    "LabelSmoothingCrossEntropy",
-    "LinearA8W8Quant",
-    "LinearQuant",
-    "LinearWeightQuant",
-    "ModulatedDeformConv",
-    "MultiheadAttention",
-    "NpuCachedDropout",
-    "NpuDropPath",
-    "NpuFairseqDropout",
-    "PSROIPool",
-    "Prefetcher",
-    "ROIAlign",
-    "fuse_add_softmax_dropout",
-    "matmul_transpose",
-    "npu_batched_multiclass_nms",
-    "npu_bbox_coder_decode_xywh2xyxy",
-    "npu_bbox_coder_encode_xyxy2xywh",
-    "npu_bbox_coder_encode_yolo",
-    "npu_fast_condition_index_put",
-    "npu_fused_attention",
-    "npu_fused_attention_with_layernorm",
-    "npu_multiclass_nms",
-    "npu_single_level_responsible_flags",
-    "roll",
-]
+# As upstream's, the list names `fuse_add_softmax_dropout`, which is not here, so `import *` fails as on the card.
+_UNLISTED = {"DropoutWithByteMask", "QuantConv2d", "dropout_with_byte_mask"}
+__all__ = sorted({*function.__all__, *module.__all__} - _UNLISTED)

@@ -12,7 +12,7 @@ from torch_npu._card.errors import Code
 from torch_npu._core import native
 from torch_npu._watch import capture, graph_pools, hazards
 from torch_npu.npu import _graph_update, _graphed_callable, streams
-from torch_npu.npu._allocators import new_pool_id, release_pool
+from torch_npu.npu._allocators import PoolId, new_pool_id, release_pool
 from torch_npu.npu._common import ending, needs_card
 from torch_npu.npu._devices import synchronize
 from torch_npu.npu.memory import empty_cache
@@ -32,7 +32,6 @@ __all__ = [
 ]
 
 _ERROR_MODES = ("global", "thread_local", "relaxed")
-_Pool = tuple[int, int]
 
 
 def is_current_stream_capturing() -> bool:
@@ -40,7 +39,7 @@ def is_current_stream_capturing() -> bool:
     return recording is not None and recording.replaces is None
 
 
-def graph_pool_handle() -> _Pool:
+def graph_pool_handle() -> PoolId:
     """Graphs that share a pool share reserved memory, but overwrite each other's tensors only in hazard checks."""
     return new_pool_id()
 
@@ -51,12 +50,12 @@ class NPUGraph:
         self.auto_dispatch_capture = False
         self._recording: capture.Recording | None = None
         self._steps: list[capture.Step] | None = None
-        self._pool: _Pool | None = None
+        self._pool: PoolId | None = None
         self._footprint: graph_pools.Footprint | None = None
         self._device = 0
         self._release_pool: Callable[[], object] = lambda: None
 
-    def capture_begin(self, pool: _Pool | None = None, capture_error_mode: str = "global") -> None:
+    def capture_begin(self, pool: PoolId | None = None, capture_error_mode: str = "global") -> None:
         if capture_error_mode not in _ERROR_MODES:
             raise RuntimeError(
                 f"Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, got {capture_error_mode}"
@@ -121,7 +120,7 @@ class NPUGraph:
         self._release_pool()
         self.graph_dispatch_mode = _graph_update.UpdatableCalls()
 
-    def pool(self) -> _Pool:
+    def pool(self) -> PoolId:
         if self._steps is None or self._pool is None:
             raise RuntimeError("Called NPUGraph::pool() without a preceding successful capture.")
         return self._pool
@@ -147,7 +146,7 @@ class graph:
     def __init__(
         self,
         npu_graph: NPUGraph,
-        pool: _Pool | None = None,
+        pool: PoolId | None = None,
         stream: streams.Stream | None = None,
         auto_dispatch_capture: bool = False,
         capture_error_mode: str = "global",
@@ -201,7 +200,7 @@ def make_graphed_callables(
     sample_args: Any,
     num_warmup_iters: int = 3,
     allow_unused_input: bool = False,
-    pool: _Pool | None = None,
+    pool: PoolId | None = None,
 ) -> Any:
     """Each callable, or the one, with its forward and its backward replayed from graphs."""
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():

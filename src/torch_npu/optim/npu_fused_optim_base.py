@@ -106,10 +106,8 @@ class NpuFusedOptimizerBase(torch.optim.Optimizer):
         for param in self._params():
             if param in self._buffers.pieces:
                 value, grad = self._buffers.pieces[param]
-                if param.grad is None or (param.data_ptr(), param.grad.data_ptr()) != (
-                    value.data_ptr(),
-                    grad.data_ptr(),
-                ):
+                has_moved = param.data_ptr() != value.data_ptr()
+                if has_moved or param.grad is None or param.grad.data_ptr() != grad.data_ptr():
                     warnings.warn(
                         f"A parameter or its gradient has left {name}'s buffer, so the step does not see it, here or "
                         "on a card. Clear gradients with optimizer.zero_grad(), not model.zero_grad(), and do not "

@@ -26,28 +26,14 @@ class NpuFusedSGD(NpuFusedOptimizerBase):
         check_not_negative(lr=lr, momentum=momentum, weight_decay=weight_decay)
         if nesterov and (momentum == 0 or abs(dampening) > 1e-15):
             raise ValueError(f"Nesterov momentum requires a momentum and zero dampening{ending(Code.VALUE)}")
-        super().__init__(
-            params,
-            {
-                "lr": lr,
-                "momentum": momentum,
-                "dampening": dampening,
-                "weight_decay": weight_decay,
-                "nesterov": nesterov,
-            },
-        )
+        settings = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"nesterov": nesterov})
 
     def _update(self, group: Group, slots: list[Slot]) -> None:
         momenta = [slot.state.get("momentum_buffer") for slot in slots]
         settings = {name: group[name] for name in ("lr", "momentum", "dampening", "weight_decay", "nesterov")}
-        sgd(
-            [slot.value for slot in slots],
-            [slot.grad for slot in slots],
-            momenta,
-            foreach=False,
-            maximize=False,
-            **settings,
-        )
+        values, grads = [slot.value for slot in slots], [slot.grad for slot in slots]
+        sgd(values, grads, momenta, foreach=False, maximize=False, **settings)
         if group["momentum"]:
             for slot, momentum in zip(slots, momenta, strict=True):
                 slot.state["momentum_buffer"] = momentum

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 import torch_npu
-from torch_npu.testing.common_utils import _skipping
-
-_Test = Callable[..., Any]
+from torch_npu.testing.common_utils import _skipping, _Test
 
 
 class TestSkip(NamedTuple):

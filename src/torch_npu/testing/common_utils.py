@@ -106,7 +106,8 @@ class SupportedDevices:
 
     def _reason(self) -> str | None:
         name = torch_npu.npu.get_device_name(0)
-        key = name[: 9 if name.startswith("Ascend950") else 12 if name.startswith("Ascend910_") else 10]
+        length = 12 if name.startswith("Ascend910_") else 10
+        key = "Ascend950" if name.startswith("Ascend950") else name[:length]
         if key in self.supported_devices:
             return None
         return f"Only run on {self.supported_devices!r}, current device is {key}."

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_npu._card.dtypes import FLOATS
 from torch_npu._card.errors import Code
 from torch_npu._core import native
 from torch_npu._ops.quant import codec
@@ -12,7 +13,6 @@ from torch_npu._ops.quant.dtypes import DType
 from torch_npu.npu._common import ending
 
 aten = torch.ops.aten
-_WIDE = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _encode(values: torch.Tensor) -> torch.Tensor:
@@ -24,7 +24,7 @@ class _Narrow(torch.autograd.Function):
     def forward(ctx: Any, tensor: torch.Tensor) -> "_HiFloat8Tensor":
         ctx.device = tensor.device
         values = tensor.to(tensor.device if tensor.device.type == "npu" else "npu").contiguous()
-        values = values if values.dtype in _WIDE else values.float()
+        values = values if values.dtype in FLOATS else values.float()
         return _HiFloat8Tensor(data=_encode(values), dtype=values.dtype)
 
     @staticmethod

@@ -40,11 +40,8 @@ class Profile:
             self._profile = torch.autograd.profiler.profile(**kwargs)
         elif profile_type == "ASCEND_PROFILER":
             handler = profiler.tensorboard_trace_handler(save_path)
-            options: dict[str, Any] = {
-                "record_shapes": record_shape,
-                "experimental_config": experimental_config,
-            } | kwargs
-            self._profile = profiler.profile(on_trace_ready=handler, **options)
+            options: dict[str, Any] = {"record_shapes": record_shape, "experimental_config": experimental_config}
+            self._profile = profiler.profile(on_trace_ready=handler, **options | kwargs)
         elif profile_type:
             warnings.warn(
                 f"Nothing is profiled: profile_type is {profile_type!r}, not TORCH or ASCEND_PROFILER.", stacklevel=2

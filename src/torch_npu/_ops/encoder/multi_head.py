@@ -12,7 +12,7 @@ from torch_npu._ops.checks import broadcasts_to, limit, limit_dtype, require, re
 from torch_npu._ops.encoder.dropout import draw, dropped, require_mask, require_probability, softmax_gradient
 from torch_npu._ops.misc.bits import pack_bits, unpack_bits
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import product, with_results
+from torch_npu._ops.tensor.common import product
 
 _WEIGHTS = ("query_weight", "key_weight", "value_weight", "out_proj_weight")
 _BIASES = ("query_bias", "key_bias", "value_bias", "out_proj_bias")
@@ -114,7 +114,7 @@ def _backward(
     " int src_len, int tgt_len, float dropout_prob, bool softmax_use_float)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     differentiable=(*_WEIGHTS, "query", "key", "value", *_BIASES),
-    backward=with_results(8, _backward),
+    backward=_backward,
     random=True,
 )
 class MultiHeadAttention(_Layer):

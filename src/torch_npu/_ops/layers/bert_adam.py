@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from torch_npu._card.dtypes import FLOATS
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit_dtype, require, require_shape
+from torch_npu._ops.checks import require
+from torch_npu._ops.optimizer.adam import check_state
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
@@ -30,12 +30,7 @@ class BertAdam(FusedCall):
     out: list[Tensor]
 
     def check(self) -> None:
-        require(len(self.out) == 3, "out", "be the three tensors (var, m, v)", len(self.out))
-        var, m, v = self.out
-        limit_dtype("var", var, FLOATS)
-        for name, tensor in {"m": m, "v": v, "grad": self.grad}.items():
-            require_shape(name, tensor, var.shape)
-            limit_dtype(name, tensor, [var.dtype])
+        check_state(self.out, self.grad)
         require(not self.adam_mode or self.step_size is not None, "step_size", "be given with adam_mode=1", None)
 
     def shapes(self) -> None:

@@ -50,15 +50,8 @@ def npu_linear_backward(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor
 )
 def npu_bmm_v2(a: Tensor, b: Tensor, output_sizes: list[int]) -> Tensor:
     """Given `output_sizes`, the batch dimensions that it lacks are summed away."""
-    dtypes = [a.dtype, b.dtype]
-    limit(
-        torch.int8 not in dtypes,
-        "the matrices",
-        "not be int8",
-        dtypes,
-        Code.TYPE,
-        upstream="bmm is not support int8 dtype",
-    )
+    dtypes, text = [a.dtype, b.dtype], "bmm is not support int8 dtype"
+    limit(torch.int8 not in dtypes, "the matrices", "not be int8", dtypes, Code.TYPE, upstream=text)
     _product_shape(a, b)
     result = product(wide(a), b)
     if output_sizes:

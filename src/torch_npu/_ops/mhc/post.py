@@ -84,12 +84,8 @@ class PostBackward(_Mixing):
 
     def shapes(self) -> tuple[Tensor, ...]:
         grad_x, grad_out, grad_post = (like.new_empty(like.shape) for like in (self.x, self.h_out, self.h_post))
-        return (
-            grad_x,
-            grad_x.new_empty((*grad_x.shape[:-1], grad_x.shape[-2]), dtype=torch.float32),
-            grad_out,
-            grad_post,
-        )
+        grad_res = grad_x.new_empty((*grad_x.shape[:-1], grad_x.shape[-2]), dtype=torch.float32)
+        return grad_x, grad_res, grad_out, grad_post
 
     def compute(self) -> tuple[Tensor, ...]:
         grad = self.grad_y.float()

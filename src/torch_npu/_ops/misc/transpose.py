@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_npu._ops.checks import require
 from torch_npu._ops.registry import fused
+from torch_npu._ops.tensor.common import copy_of
 
 
 def _require_permutation(perm: Sequence[int], rank: int) -> None:
@@ -26,7 +27,7 @@ def npu_confusion_transpose(x: Tensor, perm: Sequence[int], shape: Sequence[int]
     fits = all(size >= 0 for size in shape) and math.prod(shape) == x.numel()
     require(fits, "shape", f"hold the {x.numel()} elements of the input", list(shape))
     y = x.permute(list(perm)).reshape(shape) if transpose_first else x.reshape(shape).permute(list(perm))
-    return y.clone(memory_format=torch.contiguous_format)
+    return copy_of(y)
 
 
 @fused(

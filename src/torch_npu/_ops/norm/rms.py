@@ -9,7 +9,7 @@ from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER
 from torch_npu._card.dtypes import FLOATS, HALF
 from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.call import FusedCall, leave_unwritten
-from torch_npu._ops.checks import limit, limit_dtype, limit_rank, on_this_chip, require, require_shape
+from torch_npu._ops.checks import limit, limit_dtype, limit_not_empty, limit_rank, on_this_chip, require, require_shape
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles, tiles_with_scratch, widened
 
@@ -73,7 +73,8 @@ class RmsNorm(FusedCall):
         x, least = self.input, _LEAST_ROW_BYTES.here
         check_input("input", x, self.gamma)
         if self.gamma.dtype is not x.dtype:
-            limit_dtype("gamma", self.gamma, dict.fromkeys((x.dtype, *[torch.float32] * _TAKES_FLOAT32_GAMMA.here)))
+            may_be_wider = _TAKES_FLOAT32_GAMMA.here and x.dtype is not torch.float32
+            limit_dtype("gamma", self.gamma, [x.dtype, torch.float32] if may_be_wider else [x.dtype])
         if x.shape[-1] * x.itemsize < least:
             limit(False, "input", f"have rows of {least} bytes or more {on_this_chip()}", x.shape)
 
@@ -89,7 +90,7 @@ class GemmaRmsNorm(RmsNorm):
     def check(self) -> None:
         check_input("input", self.input, self.gamma)
         limit_dtype("gamma", self.gamma, [self.input.dtype])
-        limit(self.input.numel(), "input", "not be empty", self.input.shape)
+        limit_not_empty(input=self.input)
 
     def compute(self) -> tuple[Tensor, Tensor]:
         return rms_norm(self.input, self.gamma.float() + 1, self.epsilon)
@@ -142,7 +143,7 @@ class AddRmsNorm(FusedCall):
         check_input("x1", x1, self.gamma)
         limit_dtype("x2", self.x2, [x1.dtype])
         limit_dtype("gamma", self.gamma, [x1.dtype])
-        limit(x1.numel(), "x1", "not be empty", x1.shape)
+        limit_not_empty(x1=x1)
         require_shape("x2", self.x2, x1.shape)
 
     def shapes(self) -> Any:

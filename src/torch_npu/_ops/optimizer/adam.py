@@ -17,6 +17,15 @@ from torch_npu._ops.tiles import tiles
 _ADAM_TAKES_FLOAT32_SCALARS = PerChip(False, A5=True)
 
 
+def check_state(out: list[Tensor], grad: Tensor) -> None:
+    require(len(out) == 3, "out", "be the three tensors (var, m, v)", len(out))
+    var, m, v = out
+    limit_dtype("var", var, FLOATS)
+    for name, tensor in (("m", m), ("v", v), ("grad", grad)):
+        require_shape(name, tensor, var.shape)
+        limit_dtype(name, tensor, [var.dtype])
+
+
 class _Step(FusedCall):
     beta1_power: float
     beta2_power: float
@@ -28,12 +37,7 @@ class _Step(FusedCall):
     out: list[Tensor]
 
     def check(self) -> None:
-        out = self.out
-        require(len(out) == 3, "out", "be the three tensors (var, m, v)", len(out))
-        limit_dtype("var", out[0], FLOATS)
-        for name, tensor in (("m", out[1]), ("v", out[2]), ("grad", self.grad)):
-            require_shape(name, tensor, out[0].shape)
-            limit_dtype(name, tensor, [out[0].dtype])
+        check_state(self.out, self.grad)
 
     def shapes(self) -> None:
         return None

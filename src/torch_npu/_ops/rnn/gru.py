@@ -7,7 +7,7 @@ from torch_npu._card.dtypes import FLOATS
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import note_one_plain_layer, with_results
+from torch_npu._ops.rnn.options import note_one_plain_layer
 
 _STATES = 6  # y, h, the update and reset gates, the candidate, and the hidden state's part of the candidate
 
@@ -44,13 +44,10 @@ class _Layer(FusedCall):
     " bool batch_first) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     differentiable=("weight_input", "weight_hidden", "input", "bias_input", "bias_hidden", "hx"),
     differentiable_results=(0, 1),
-    backward=with_results(
-        _STATES,
-        lambda grads, results, input, weight_input, weight_hidden, bias_input, bias_hidden, seq_length, hx: (
-            torch.ops.npu.npu_gru_backward(
-                *grads[:2], input, weight_input, weight_hidden, bias_input, bias_hidden, seq_length, hx, *results
-            )
-        ),
+    backward=lambda grads, results, input, weight_input, weight_hidden, bias_input, bias_hidden, seq_length, hx: (
+        torch.ops.npu.npu_gru_backward(
+            *grads[:2], input, weight_input, weight_hidden, bias_input, bias_hidden, seq_length, hx, *results
+        )
     ),
 )
 class Gru(_Layer):
@@ -116,10 +113,8 @@ class GruBackward(_Layer):
         before = torch.cat([self.hx.reshape(1, batch, hidden), self.h_output[:-1]]).float()
         dh = torch.zeros_like(before[0]) if self.gradh is None else self.gradh[-1].float()
         by_input, by_hidden = before.new_empty(2, steps, batch, 3 * hidden)
-        saved, weight = (
-            (self.output_updata, self.output_reset, self.output_new, self.hidden_new),
-            self.weight_hidden.float(),
-        )
+        saved = self.output_updata, self.output_reset, self.output_new, self.hidden_new
+        weight = self.weight_hidden.float()
         for t in reversed(range(steps)):
             update, reset, new, h_new = (state[t].float() for state in saved)
             dh = dh if self.grady is None else dh + self.grady[t]

@@ -7,7 +7,7 @@ from torch_npu._card.dtypes import FLOATS
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import note_one_plain_layer, with_results
+from torch_npu._ops.rnn.options import note_one_plain_layer
 
 _STATES = 8  # y, h, c, the four gates, and tanh(c)
 _BLIND_BACKWARD = "the gradient with direction=True or flag_seq=True, which upstream does not pass to its backward"
@@ -53,11 +53,8 @@ def _run(
     " bool direction) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     differentiable=("input", "weight", "bias", "h", "c"),
     differentiable_results=(0, 1, 2),
-    backward=with_results(
-        _STATES,
-        lambda grads, results, input, batch_sizes, weight, bias, h, c, direction: torch.ops.npu.npu_lstm_data_backward(
-            *grads[:3], input, batch_sizes, weight, bias, h, c, *results, direction
-        ),
+    backward=lambda grads, results, input, batch_sizes, weight, bias, h, c, direction: (
+        torch.ops.npu.npu_lstm_data_backward(*grads[:3], input, batch_sizes, weight, bias, h, c, *results, direction)
     ),
     any_device=("batch_sizes",),
 )
@@ -67,13 +64,10 @@ def _run(
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     differentiable=("input", "weight", "bias", "h", "c"),
     differentiable_results=(0, 1, 2),
-    backward=with_results(
-        _STATES,
-        lambda grads, results, input, weight, bias, h, c, flag_seq, direction: (
-            _refuse_blind_backward()
-            if flag_seq or direction
-            else torch.ops.npu.npu_lstm_backward(*grads[:3], input, weight, bias, h, c, *results)
-        ),
+    backward=lambda grads, results, input, weight, bias, h, c, flag_seq, direction: (
+        _refuse_blind_backward()
+        if flag_seq or direction
+        else torch.ops.npu.npu_lstm_backward(*grads[:3], input, weight, bias, h, c, *results)
     ),
     missing=(_BLIND_BACKWARD,),
 )
@@ -122,11 +116,8 @@ def _refuse_blind_backward() -> None:
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     differentiable=("input", "w_ih", "w_hh", "b_ih", "b_hh", "h", "c"),
     differentiable_results=(0, 1, 2),
-    backward=with_results(
-        _STATES,
-        lambda grads, results, input, w_ih, w_hh, h, c: torch.ops.npu.npu_lstm_cell_backward(
-            *grads[:3], input, w_ih, w_hh, h, c, *results
-        ),
+    backward=lambda grads, results, input, w_ih, w_hh, h, c: torch.ops.npu.npu_lstm_cell_backward(
+        *grads[:3], input, w_ih, w_hh, h, c, *results
     ),
 )
 class LstmCell(FusedCall):

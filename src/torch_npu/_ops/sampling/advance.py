@@ -75,9 +75,8 @@ class AdvanceStep(FusedCall):
             )
         self.input_tokens[:count], self.input_positions[:count] = self.sampled_token_ids[:, 0], positions
         self.seq_lens[:count] += 1
-        self.slot_mapping[:count] = (
-            tables[0, columns] + tables.stride(0) * torch.arange(count)
-        ) * self.block_size + places
+        blocks = tables[0, columns] + tables.stride(0) * torch.arange(count)
+        self.slot_mapping[:count] = blocks * self.block_size + places
         # As in upstream's test, only the rows of padding that fall to the first core are cleared.
         padding = slice(count, None, runtime.chip().cores.vector or 1)
         self.input_tokens[padding], self.input_positions[padding], self.slot_mapping[padding] = 0, 0, -1

@@ -50,10 +50,8 @@ class Sample(FusedCall):
             limit_dtype("q", self.q, [torch.float32])
 
     def shapes(self) -> tuple[Tensor, Tensor]:
-        logits = self.logits
-        return logits.new_empty(logits.shape[:1], dtype=torch.int64), logits.new_empty(
-            logits.shape, dtype=torch.float32
-        )
+        empty, shape = self.logits.new_empty, self.logits.shape
+        return empty(shape[:1], dtype=torch.int64), empty(shape, dtype=torch.float32)
 
     def compute(self) -> tuple[Tensor, Tensor]:
         tokens, probs, kept = self._candidates()

@@ -1,14 +1,12 @@
 """What the older ops share."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_npu._card.errors import Code
-from torch_npu._ops.checks import note, require, require_shape
+from torch_npu._ops.checks import require, require_shape
 
 
 def copy_of(view: Tensor) -> Tensor:
@@ -54,23 +52,3 @@ def gradients_of(function: Callable[..., Tensor], inputs: Sequence[Tensor], grad
         leaves = [tensor.to(torch.float32, copy=True).requires_grad_() for tensor in inputs]
         result = function(*leaves)
         return torch.autograd.grad(result, leaves, grad.float().reshape(result.shape))
-
-
-def note_one_plain_layer(num_layers: int, dropout: float, bidirectional: bool, batch_first: bool) -> None:
-    """For the recurrent ops, which take the options of PyTorch's layers and do not read them."""
-    if num_layers > 1 or dropout or bidirectional or batch_first:
-        text = "The card runs one layer, time first, whatever num_layers, dropout, bidirectional and batch_first say."
-        note(text, "Use torch.nn.LSTM or torch.nn.GRU.")
-
-
-def with_results(count: int, backward: Callable[..., Any]) -> Callable[..., Any]:
-    """A `backward` for `fused` from one whose parameter `results` takes all `count` of them."""
-    results = [f"result{index}" for index in range(count)]
-    others = [name for name in inspect.signature(backward).parameters if name != "results"]
-
-    def gathered(**saved: Any) -> Any:
-        return backward(results=[saved.pop(name) for name in results], **saved)
-
-    parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in others + results]
-    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return gathered

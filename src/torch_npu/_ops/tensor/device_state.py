@@ -90,9 +90,8 @@ class Prefetch(FusedCall):
 
     def check(self) -> None:
         most, offset, size = self.max_size, self.offset, self.input.nbytes
-        limit(
-            most > 0, "max_size", "be positive", most, upstream=f"max_size should be greater than zero, but got {most}"
-        )
+        text = f"max_size should be greater than zero, but got {most}"
+        limit(most > 0, "max_size", "be positive", most, upstream=text)
         text = f"offset should not be smaller than zero, but got {offset}"
         limit(offset >= 0, "offset", "not be negative", offset, upstream=text)
         text = f"offset out of range of tensor size, tensor size: {size}, offset: {offset}"

@@ -75,6 +75,7 @@ def npu_yolo_boxes_encode(anchors: Tensor, truths: Tensor, stride: Tensor, perfo
 
 
 def limit_narrow_integers(argument: str, tensor: Tensor, spelt: str = "") -> None:
+    """`spelt` is the argument's name in upstream's text, where that misspells it."""
     fits = not tensor.is_floating_point() and tensor.dtype is not torch.int64
     text = f"int32 {spelt or argument} tensor expected but got a tensor with dtype: "
     limit(fits, argument, "have dtype int32", tensor.dtype, Code.TYPE, upstream=text)

@@ -127,9 +127,10 @@ class _PositionSensitive(FusedCall):
     output_dim: int
 
     def check(self) -> None:
-        rois, text = self.rois, f"rois only supports at least 3D tensors, rois got: {self.rois.dim()}D"
+        rois = self.rois
+        text = f"rois only supports at least 3D tensors, rois got: {rois.dim()}D" if rois.dim() < 3 else ""
         fits = rois.dim() == 3 and rois.shape[1] == 5
-        require(fits, "rois", "have shape [batch, 5, n]", rois.shape, upstream=text * (rois.dim() < 3))
+        require(fits, "rois", "have shape [batch, 5, n]", rois.shape, upstream=text)
         require_sizes("group_size and output_dim", [self.group_size, self.output_dim], least=1)
         limit(self.group_size < 128, "group_size", "be less than 128", self.group_size)
 

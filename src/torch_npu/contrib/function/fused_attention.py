@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_npu._card.formats import Format
 from torch_npu._ops.encoder.multi_head import split_heads
 from torch_npu.contrib._errors import deprecated, expect
 
 __all__ = ["npu_fused_attention", "npu_fused_attention_with_layernorm"]
 
-_ND, _FRACTAL_NZ = 2, 29
 _HEAD = 64
 _WIDTHS = (768, 1024)
 _has_checked = False
@@ -20,7 +20,7 @@ _has_checked = False
 def _is_format_matched(tensors: Sequence[Tensor]) -> bool:
     """The states, the mask and the kernels, then the biases and the norm's parameters."""
     formats = [torch.ops.npu.get_npu_format(tensor) for tensor in tensors]
-    return formats == [_FRACTAL_NZ] * 5 + [_ND] * (len(tensors) - 5)
+    return formats == [Format.FRACTAL_NZ] * 5 + [Format.ND] * (len(tensors) - 5)
 
 
 def _check_compatibility_once(states: Tensor, mask: Tensor, *parameters: Tensor) -> None:

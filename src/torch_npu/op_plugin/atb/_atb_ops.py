@@ -2,4 +2,4 @@
 
 
 def _register_atb_extensions() -> None:
-    """There is no library to load: the ATB ops that are emulated exist from import, and the rest refuse when called."""
+    """There is no library to load: the ATB ops are registered with the other fused ops."""
