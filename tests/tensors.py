@@ -16,6 +16,10 @@ def half(*shape):
     return torch.randn(shape).half()
 
 
+def ones(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype)
+
+
 def ints(*numbers):
     return torch.tensor(numbers, dtype=torch.int32)
 
@@ -32,6 +36,10 @@ def strided(tensor):
 
 def as_bytes(tensor):
     return tensor.cpu().reshape(-1).contiguous().view(torch.uint8)
+
+
+def pullback(function, inputs, grad):
+    return torch.func.vjp(function, *inputs)[1](grad)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -106,3 +106,19 @@ def record(name, *, samples, oracle, bad_inputs, chip="A2", compare=None):
     """
     assert name not in RECORDS, name
     RECORDS[name] = Record(samples, oracle, bad_inputs, chip, compare)
+
+
+def simple(name, oracle, samples, *bad_inputs, **options):
+    """A shorter `record`. `samples` is a function, so that the tensors are drawn under each test's seed."""
+    record(f"npu::{name}", samples=samples, oracle=oracle, bad_inputs=lambda: bad_inputs, **options)
+
+
+def with_out(name, oracle, samples, *bad_inputs):
+    """`simple`, for the op and for its `.out` overload."""
+    simple(name, oracle, samples, *bad_inputs)
+    simple(
+        f"{name}.out",
+        lambda *args, out: out.copy_(oracle(*args)),
+        lambda: [Call(*call.args, out=torch.zeros_like(oracle(*call.args))).on(call.chip) for call in samples()],
+        *[(Call(*call.args, out=torch.ones(2)), pattern) for call, pattern in bad_inputs[:1]],
+    )

@@ -3,11 +3,7 @@ import math
 import torch
 
 from tests.ops.record import Call, record
-from tests.tensors import FLOATS
-
-
-def pull_back(function, x, grad):
-    return torch.func.vjp(function, x)[1](grad)[0]
+from tests.tensors import FLOATS, pullback
 
 
 def swiglu(x, dim=-1):
@@ -40,7 +36,7 @@ record(
 record(
     "npu::npu_swiglu_backward",
     samples=lambda: [Call(torch.randn_like(swiglu(*call.args)), *call.args) for call in swiglu_samples()],
-    oracle=lambda grad, x, dim=-1: pull_back(lambda x: swiglu(x, dim), x, grad),
+    oracle=lambda grad, x, dim=-1: pullback(lambda x: swiglu(x, dim), [x], grad)[0],
     bad_inputs=lambda: [(Call(torch.ones(2, 4), torch.ones(2, 4)), r"grad_output must have shape \[2, 2\]")],
 )
 
@@ -121,7 +117,7 @@ record(
 
 def gelu_backward(grad, x, **options):
     grad, x = (tensor.to(torch.result_type(grad, x)) for tensor in torch.broadcast_tensors(grad, x))
-    return pull_back(lambda x: gelu(x, **options), x, grad)
+    return pullback(lambda x: gelu(x, **options), [x], grad)[0]
 
 
 record(
@@ -137,14 +133,14 @@ record(
 record(
     "npu::npu_fast_gelu_backward",
     samples=lambda: [Call(torch.randn_like(x), x) for x in pointwise_inputs()],
-    oracle=lambda grad, x: pull_back(fast_gelu, x, grad),
+    oracle=lambda grad, x: pullback(fast_gelu, [x], grad)[0],
     bad_inputs=lambda: [(Call(torch.ones(2), torch.ones(3)), "grad must have shape")],
 )
 
 record(
     "npu::npu_silu_backward",
     samples=lambda: [Call(torch.randn_like(x), x, silu(x)) for x in pointwise_inputs()],
-    oracle=lambda grad, x, y: pull_back(silu, x, grad),
+    oracle=lambda grad, x, y: pullback(silu, [x], grad)[0],
     bad_inputs=lambda: [(Call(torch.ones(3), torch.ones(3), torch.ones(2)), "x1 must have shape")],
 )
 
@@ -179,7 +175,7 @@ def geglu_grad_samples():
 record(
     "npu::npu_geglu_grad",
     samples=geglu_grad_samples,
-    oracle=lambda grad, x, activated, *options: pull_back(lambda x: geglu(x, *options)[0], x, grad),
+    oracle=lambda grad, x, activated, *options: pullback(lambda x: geglu(x, *options)[0], [x], grad)[0],
     bad_inputs=lambda: [(Call(torch.ones(2), torch.ones(4), torch.ones(4)), r"gelu must have shape \[2\]")],
 )
 

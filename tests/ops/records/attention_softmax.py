@@ -3,12 +3,11 @@ import itertools
 import torch
 
 from tests.ops.record import Call, record
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+from tests.tensors import FLOATS
 
 record(
     "npu::npu_attn_softmax_",
-    samples=lambda: [Call(torch.randn(2, 3, 5, dtype=dtype)) for dtype in FLOATS],
+    samples=lambda: [Call(torch.randn(2, 3, 5, dtype=dtype)) for dtype in reversed(FLOATS)],
     oracle=lambda x: x.copy_(x.double().exp() / x.double().exp().sum(-1, keepdim=True)),
     bad_inputs=lambda: [(Call(torch.ones(2, 3).int()), "input must have dtype")],
 )
@@ -49,7 +48,7 @@ def window_softmax(x, mask, bias, scale_value=1.0):
 
 
 def window_samples():
-    for dtype in FLOATS:
+    for dtype in reversed(FLOATS):
         shapes = (2, 2, 3, 4, 5), (1, 2, 1, 4, 5), (1, 1, 3, 4, 5)
         yield Call(*(torch.randn(shape, dtype=dtype) for shape in shapes))
     yield Call(torch.randn(6, 3, 4, 5), torch.randn(3, 4, 5), torch.randn(3, 4, 5), 0.5)

@@ -6,10 +6,9 @@ import math
 import numpy as np
 import torch
 
-from tests.ops.record import Call, altered
+from tests.ops.record import Call, altered, simple
 from tests.ops.records.convolutions import bilinear
-from tests.ops.records.older_layers import pullback
-from tests.ops.records.older_tensors import ints, ones, simple
+from tests.tensors import ints, ones, pullback
 
 
 def boxes(*shape):

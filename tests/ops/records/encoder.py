@@ -3,10 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from tests.ops.record import Call
-from tests.ops.records.older_layers import pullback
-from tests.ops.records.older_tensors import ones, simple
+from tests.ops.record import Call, simple
 from tests.ops.records.sign_bits import bits
+from tests.tensors import ones, pullback
 
 BAD_P = "dropout probability has to be between 0 and 1"
 # Multi-head attention rounds each step to float16, and its weights' gradients reach 50.

@@ -5,8 +5,8 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from tests.ops.record import Call
-from tests.ops.records.older_tensors import ints, ones, simple, with_out
+from tests.ops.record import Call, simple, with_out
+from tests.tensors import ints, ones, pullback
 
 
 def in_double(function):
@@ -17,10 +17,6 @@ def in_double(function):
         return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to(args[0].dtype), result)
 
     return oracle
-
-
-def pullback(function, inputs, grad):
-    return torch.func.vjp(function, *inputs)[1](grad)
 
 
 simple(

@@ -6,31 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tests.ops.record import Call, record
-
-
-def simple(name, oracle, samples, *bad_inputs, **options):
-    """`samples` is a function, so that the tensors are drawn under each test's seed."""
-    record(f"npu::{name}", samples=samples, oracle=oracle, bad_inputs=lambda: bad_inputs, **options)
-
-
-def with_out(name, oracle, samples, *bad_inputs):
-    simple(name, oracle, samples, *bad_inputs)
-    simple(
-        f"{name}.out",
-        lambda *args, out: out.copy_(oracle(*args)),
-        lambda: [Call(*call.args, out=torch.zeros_like(oracle(*call.args))).on(call.chip) for call in samples()],
-        *[(Call(*call.args, out=torch.ones(2)), pattern) for call, pattern in bad_inputs[:1]],
-    )
-
-
-def ones(*shape, dtype=torch.float32):
-    return torch.ones(shape, dtype=dtype)
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
-
+from tests.ops.record import Call, simple, with_out
+from tests.tensors import ints, ones, pullback
 
 with_out(
     "npu_transpose",
@@ -176,7 +153,7 @@ for kind, reduce in (("max", torch.max), ("min", torch.min)):
 
 
 def gradient(function, x, grad):
-    return torch.func.vjp(function, x.double())[1](grad.double())[0].to(grad.dtype)
+    return pullback(function, [x.double()], grad.double())[0].to(grad.dtype)
 
 
 def renorm(x, p, dim, most):

@@ -2,9 +2,8 @@
 
 import torch
 
-from tests.ops.record import Call, OnHost
-from tests.ops.records.older_layers import pullback
-from tests.ops.records.older_tensors import ints, ones, simple
+from tests.ops.record import Call, OnHost, simple
+from tests.tensors import ints, ones, pullback
 
 OPTIONS = True, 1, 0.0, True, False, False
 STEPS, BATCH, FEATURES, HIDDEN = 3, 2, 5, 4
