@@ -129,6 +129,27 @@ def test_aborting_a_group_ends_its_pending_calls(rank, connected):
         dist.barrier()
 
 
+@pytest.mark.parametrize("error", [TimeoutError, SystemExit])
+@on_every_rank
+def test_a_call_that_a_signal_ends_leaves_no_values_for_the_next(rank, error):
+    with temporary_group([0, 1]) as group:
+        if rank < 2:
+            dist.barrier(group)
+        if rank == 0:
+            before = signal.signal(signal.SIGALRM, mock.Mock(side_effect=error("the alarm")))
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            with pytest.raises(error, match="the alarm"):
+                dist.all_reduce(ones(1), group=group)
+            signal.signal(signal.SIGALRM, before)
+        dist.barrier()
+        if rank == 1:
+            dist.all_reduce(ones(1), group=group)
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(dist.DistBackendError, match="all_reduce failed: an earlier call was interrupted"):
+                dist.all_reduce(ones(1), group=group)
+
+
 @on_every_rank
 def test_ranks_that_all_send_first_are_told_of_the_deadlock(rank):
     pattern = (

@@ -12,6 +12,7 @@ import torch_npu
 from tests.hccl.ranks import SIZE, backend_of, on_every_rank, ones, same, temporary_group
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._card.settings import SettingError
+from torch_npu._hccl import neighbours
 
 
 @on_every_rank
@@ -43,6 +44,41 @@ def test_options(rank):
         dist.new_group(pg_options=options)
     with mock.patch.dict(os.environ, HCCL_EXEC_TIMEOUT="5min"), pytest.raises(SettingError, match="HCCL_EXEC_TIMEOUT"):
         dist.new_group()
+
+
+@on_every_rank
+def test_a_timeout_of_years(rank):
+    with temporary_group(timeout=datetime.timedelta(days=3650)) as group:
+        dist.all_reduce(tensor := ones(1), group=group)
+        same(tensor, [4])
+
+
+@pytest.mark.parametrize("machines", ["aaaa", "abab", "abcd"])
+@on_every_rank
+def test_ranks_on_several_machines(rank, machines):
+    """Each machine has socket addresses of its own."""
+    address = neighbours._address
+    apart = mock.patch.object(neighbours, "_address", lambda *place: address(*place) + machines[rank])
+    with apart, temporary_group() as group:
+        for count in (1, 1000):
+            dist.all_reduce(tensor := ones(count) * 10**rank, group=group)
+            same(tensor, [1111] * count)
+        with pytest.raises(dist.DistBackendError, match="rank 3 expects 2 values"):
+            dist.all_reduce(ones(2 if rank == 3 else 1), group=group)
+        sockets = backend_of(group)._communicator._channels["all"]._link._neighbours.sockets
+        assert list(sockets) == [peer for peer in range(SIZE) if peer != rank and machines[peer] == machines[rank]]
+
+
+@on_every_rank
+def test_a_forked_child_leaves_the_group_connected(rank):
+    with temporary_group() as group:
+        dist.barrier(group)
+        if not (child := os.fork()):
+            backend_of(group)._communicator._channels["all"]._link._neighbours.close()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        dist.all_reduce(tensor := ones(1), group=group)
+        same(tensor, [4])
 
 
 @on_every_rank

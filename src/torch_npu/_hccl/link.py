@@ -16,6 +16,7 @@ from torch import Tensor
 from torch_npu._card.errors import Code, Module, suffix
 from torch_npu._core.dispatch import HOST
 from torch_npu._hccl import presence
+from torch_npu._hccl.neighbours import Neighbours
 
 _LABEL_BYTES = 96
 _CARRIED_BYTES = 64
@@ -66,10 +67,10 @@ class Link:
         self._peers = [peer for peer in range(self.size) if peer != rank]
         self._row = struct.Struct(f"{_LABEL_BYTES}s{2 * self.size}q{_CARRIED_BYTES}x")
         self._table = bytearray(self._row.size * self.size)
-        rows = torch.frombuffer(self._table, dtype=torch.uint8).view(self.size, -1)
-        self._own_row = dict.fromkeys(self._peers, rows[rank])
-        self._peers_rows = {peer: rows[peer] for peer in self._peers}
-        self._carried = rows[:, -_CARRIED_BYTES:]
+        starts = range(0, len(self._table), self._row.size)
+        self._rows = [memoryview(self._table)[start : start + self._row.size] for start in starts]
+        self._neighbours, self._is_swapping = Neighbours(), False
+        self._route_rows()
         self._carried_as: dict[tuple[torch.dtype, int], Sequence[Tensor]] = {}
         self.begin("", limit)
         with self._watching("the store"):
@@ -81,8 +82,10 @@ class Link:
         with self._watching():
             store = dist.PrefixStore(session, store)
             self._gloo: Any = dist.ProcessGroupGloo(store, rank, self.size, self._time_left())
-        # Gloo fails a rank that is still connecting when a faster one has already finished and closed.
-        self.agree("connect", {}, {})
+        # Without a barrier, Gloo fails a rank that is still connecting when a faster one has finished and closed.
+        with self._watching():
+            self._neighbours.find(session, rank, self.size, barrier=lambda: self.agree("connect", {}, {}))
+        self._route_rows()
 
     def begin(self, operation: str, limit: Limit) -> None:
         self._operation, self._limit = operation, limit
@@ -90,10 +93,12 @@ class Link:
 
     def close(self) -> None:
         """The peers see it at once. Tracebacks may hold on to this object, so dropping it is not enough."""
+        self._neighbours.close()
         del self._gloo, self._group_store
 
     def interrupt(self) -> None:
         """From another thread. Gloo fails all of a group's waits when one times out, and offers no other way."""
+        self._neighbours.hang_up()
         for peer in self._peers:
             with contextlib.suppress(RuntimeError, AttributeError):  # or the link has closed meanwhile
                 self._gloo.recv([host_buffer(1, torch.uint8)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
@@ -105,14 +110,15 @@ class Link:
         Returns each rank's `carry`, to be used before the next call.
         """
         codes = [_encode(parts.get(peer)) for parts in (sends, receives) for peer in range(self.size)]
-        self._row.pack_into(self._table, self.rank * self._row.size, label.encode(), *codes)
+        self._row.pack_into(self._rows[self.rank], 0, label.encode(), *codes)
         carried: Sequence[Tensor] = ()
         if carry is not None:
             if (kind := (carry.dtype, carry.nbytes)) not in self._carried_as:
-                self._carried_as[kind] = [row[: carry.nbytes].view(carry.dtype) for row in self._carried]
+                ends = (row[-_CARRIED_BYTES:][: carry.nbytes] for row in self._rows)
+                self._carried_as[kind] = [torch.frombuffer(end, dtype=carry.dtype) for end in ends]
             carried = self._carried_as[kind]
             carried[self.rank].copy_(carry)
-        self._transfer(self._own_row, self._peers_rows)
+        self._swap_rows()
         if difference := self._find_difference(list(self._row.iter_unpack(self._table))):
             raise failure(self._operation, f"the ranks disagree: {difference}.", Code.PARAM)
         return carried
@@ -132,6 +138,30 @@ class Link:
             options.reduceOp, options.timeout = dist.ReduceOp(op), self._time_left()
             with self._watching():
                 self._gloo.allreduce([values], options).wait()
+
+    def _route_rows(self) -> None:
+        """Gloo takes the rows that no socket does."""
+        rows = [torch.frombuffer(row, dtype=torch.uint8) for row in self._rows]
+        self._distant_rows = {peer: rows[peer] for peer in self._peers if peer not in self._neighbours.sockets}
+        self._own_row = dict.fromkeys(self._distant_rows, rows[self.rank])
+
+    def _swap_rows(self) -> None:
+        # After an error from a signal's handler, this call would take the last one's rows for its own.
+        if self._is_swapping:
+            raise Fault("an earlier call was interrupted.", Code.HCCL)
+        self._is_swapping, peer = True, self.rank
+        try:
+            for peer in self._neighbours.sockets:
+                self._neighbours.send(peer, self._rows[self.rank])
+            if self._distant_rows:
+                self._transfer(self._own_row, self._distant_rows)
+            for peer in self._neighbours.sockets:
+                self._neighbours.receive(peer, self._rows[peer], self._seconds_left())
+        except (ConnectionError, TimeoutError) as error:
+            if isinstance(error, TimeoutError) and time.monotonic() < self._deadline:
+                raise  # the program's own alarm
+            raise self._fault(f"rank {self._names[peer]}", error) from None
+        self._is_swapping = False
 
     def _transfer(self, sends: Parts, receives: Parts) -> None:
         pending = []
@@ -181,17 +211,20 @@ class Link:
         raise Fault(f"{who} did not join within {self._limit.seconds:g} s ({self._limit.setting}).", Code.TIMEOUT)
 
     def _time_left(self) -> timedelta:
+        return timedelta(seconds=self._seconds_left())
+
+    def _seconds_left(self) -> float:
         # To Gloo, zero means no limit. It counts in whole milliseconds, and must not give up before the deadline.
-        return timedelta(seconds=max(self._deadline - time.monotonic(), 0) + 0.002)
+        return max(self._deadline - time.monotonic(), 0) + 0.002
 
     @contextlib.contextmanager
     def _watching(self, who: str = "another rank") -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
+        except (RuntimeError, OSError) as error:
             raise self._fault(who, error) from None
 
-    def _fault(self, who: str, error: RuntimeError) -> Fault:
+    def _fault(self, who: str, error: Exception) -> Fault:
         if time.monotonic() >= self._deadline:
             seconds, setting = self._limit
             return Fault(f"timed out after {seconds:g} s ({setting}) waiting for {who}.", Code.TIMEOUT)
