@@ -356,6 +356,7 @@ def bad_output_scales():
     yield sample(quant_scale2=torch.ones(256), softmax_lse_flag=True), "must be False with a quant_scale.* for each"
     yield sample(sizes={"width": 48}, quant_scale2=torch.ones(192)), "must have a head size that is a multiple of 32"
     yield sample(**one, quant_offset2=torch.ones(1).bfloat16()), "must have dtype float32"
+    yield sample(sizes={"dtype": torch.bfloat16}, quant_scale2=torch.ones(1).half()), "dtype float32 or bfloat16"
     yield sample(**one, atten_mask=TRIANGLE, sparse_mode=4, next_tokens=-1), "must not be negative in a band"
     yield sample(sizes={"queries": 10}, **one, quant_offset2=torch.ones(1), **CAUSAL), "every query must see a key"
 
@@ -377,6 +378,7 @@ def bad_v1_inputs():
 
 def bad_v2_inputs():
     yield from bad_fused_inputs()
+    yield sample("TND", **PACKED, learnable_sink=torch.ones(4)), "learnable_sink must have dtype bfloat16 or float16"
     for sizes in ({"queries": 16}, {"queries": 17, "dtype": torch.bfloat16}):
         yield sample("BNSD", sizes, int8s(2, 2, 9, 64), **scales((2, 9), 1)), "must be bfloat16, with at most 16 tokens"
 

@@ -69,7 +69,7 @@ def limit_operands(call: InferenceCall, key: Stored, value: Stored, decoding: bo
     if call.learnable_sink is not None:
         limit(call.packed, "input_layout", "be TND or NTD_TND with learnable_sink", call.input_layout)
         limit(value.width <= 128, "value", "have a head size of at most 128 with learnable_sink", value.width)
-        limit_dtype("learnable_sink", call.learnable_sink, {torch.bfloat16, call.query.dtype})
+        limit_dtype("learnable_sink", call.learnable_sink, dict.fromkeys((torch.bfloat16, call.query.dtype)))
         call.limit_absent("with learnable_sink", "quant_scale2", "dequant_scale_query")
     if decoding:
         limit(call.query.dtype != torch.int8, "query", "not be int8 when it has one token", call.query.dtype)
@@ -166,12 +166,8 @@ def _limit_scaled_keys(call: InferenceCall, key: Stored, decoding: bool) -> None
         limit(call.query.dtype == torch.float16, "query", f"be float16 when {both} differ", call.query.dtype)
     if not decoding and call.limits_prompts_with_scaled_keys:
         fits = call.query.dtype == torch.bfloat16 and call.query_sizes[1] <= 16
-        limit(
-            fits,
-            "query",
-            "be bfloat16, with at most 16 tokens, or have one token with quantised keys",
-            call.query.shape,
-        )
+        needed = "be bfloat16, with at most 16 tokens, or have one token with quantised keys"
+        limit(fits, "query", needed, call.query.shape)
     offsets = f"{call.name('key_antiquant_offset')} and {call.name('value_antiquant_offset')}"
     together = (call.key_antiquant_offset is None) == (call.value_antiquant_offset is None)
     limit(together, offsets, "come together", "only one")

@@ -15,6 +15,8 @@ from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, req
 from torch_npu._ops.quant import codec
 from torch_npu._ops.quant.dtypes import BYTE_FLOAT_KINDS, FLOAT_KINDS, FP4_KINDS, HALF_KINDS, DType, limit_kind
 
+FLOAT8_WITHOUT_ROPE = "a float8 query without query_rope"
+PAGED_GROUP_SCALES = "scales per group of channels in a paged cache"
 _NARROW_FLOATS = PerChip[tuple[DType, ...]]((), A5=(*BYTE_FLOAT_KINDS, *FP4_KINDS))
 _SCALE_MODES = PerChip(range(6), A5=range(7))
 _MATMUL_SCALES = ("dequant_scale1", "quant_scale1", "dequant_scale2")
@@ -145,7 +147,7 @@ def _laid_out(name: str, factor: Tensor, mode: int, owner: Stored, batch: int, h
         require_shape(name, factor, (blocks, size) if mode == 4 else (blocks, heads, size))
         return Pages(factor, factor.dim() - 1, 1 if mode == 4 else heads)
     if mode == 6 and isinstance(owner.source, Pages):
-        not_emulated("scales per group of channels in a paged cache")
+        not_emulated(PAGED_GROUP_SCALES)
     tokens = factor.shape[-2 if mode == 6 else -1] if factor.dim() > 1 else 1
     shape, meaning = {
         0: ((1, heads, 1, owner.width), f"1 number, or {heads} heads by {owner.width} channels"),
@@ -168,7 +170,7 @@ def check_query(call: InferenceCall, key: Stored) -> int:
         matches = rope.shape[:3] == (batch, heads, queries)
         require(matches, "query_rope", "match the query but for its head size", rope.shape)
     if kind in BYTE_FLOAT_KINDS and (rope is None or call.dequant_scale_query is None):
-        not_emulated("a float8 query without query_rope")
+        not_emulated(FLOAT8_WITHOUT_ROPE)
     if (factor := call.dequant_scale_query) is None:
         limit_kind("query", kind, (*HALF_KINDS, DType.int8))
     else:
@@ -205,7 +207,7 @@ def check_matmul_scales(call: InferenceCall) -> None:
         if wanted:
             holds = scale is not None and scale.numel() == 1
             require(holds, name, "be one number when the query is int8", getattr(scale, "shape", None))
-            limit_dtype(name, scale, [torch.float32, *SCALE_WORDS * field.startswith("dequant")])
+            limit_dtype(name, scale, [torch.float32, *SCALE_WORDS] if field.startswith("dequant") else [torch.float32])
         elif scale is not None:
             require(False, name, "be None unless the query is int8", scale.shape)
 
@@ -224,13 +226,12 @@ def check_output_scales(call: InferenceCall, width: int) -> None:
     if scale is None:
         require(offset is None, offset_name, f"be None without {name}", "a tensor")
         return
-    limit_dtype(name, scale, {torch.float32, torch.bfloat16 if call.query.dtype == torch.bfloat16 else torch.float32})
+    limit_dtype(name, scale, [torch.float32, torch.bfloat16] if call.query.dtype == torch.bfloat16 else [torch.float32])
     require(scale.numel() in (1, channels), name, f"hold 1 or {channels} numbers", scale.shape)
     require_shape(offset_name, offset, scale.shape)
     limit_dtype(offset_name, offset, [scale.dtype])
-    limit(
-        call.out_kind in (DType.int8, *BYTE_FLOAT_KINDS), "out_dtype", f"be int8 or a float8 with {name}", call.out_kind
-    )
+    kind = call.out_kind
+    limit(kind in (DType.int8, *BYTE_FLOAT_KINDS), "out_dtype", f"be int8 or a float8 with {name}", kind)
 
 
 def narrowed(call: InferenceCall, out: Tensor) -> Tensor:
