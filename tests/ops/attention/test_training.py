@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import torch_npu
 from tests.findings import differences, observing
@@ -50,8 +51,6 @@ def test_version_2_takes_the_callers_seed_only_on_the_950():
 
 
 def test_tracing_dropout_is_refused_where_backward_would_get_a_stale_seed():
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     def gradient(*inputs):
         return torch.autograd.grad(torch_npu.npu_fusion_attention(*inputs, 4, "BNSD", keep_prob=0.5)[0].sum(), inputs)
 

@@ -1,8 +1,7 @@
 """What the ATB library's attention ops share. Tokens lie end to end, and results mostly go to a tensor given."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from torch_npu._card.dtypes import HALF
 from torch_npu._ops.attention.atb_masks import FRACTAL, is_fractal
 from torch_npu._ops.attention.engine import attend_once
-from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, spans_ending_at
+from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, spans_of
 from torch_npu._ops.attention.paging import Pages, blocks_of_each, check_table
 from torch_npu._ops.attention.scoring import Scoring
 from torch_npu._ops.attention.versions import VersionedCall
@@ -19,6 +18,7 @@ from torch_npu._ops.checks import limit, limit_dtype, note, require, require_ran
 
 Lengths = Tensor | Sequence[int]
 
+CACHE_MODES = ("krope_ctkv", "int8_nzcache", "nzcache")
 NEEDS_LENGTHS = "lengths that fit the query, the keys and the mask"
 NEEDS_BLOCKS = "block ids in range, and the fixed triangle's values"
 NEEDS_BOTH = f"{NEEDS_LENGTHS}; {NEEDS_BLOCKS}"
@@ -32,20 +32,21 @@ class Span(NamedTuple):
     keys: int
 
 
-def tokens(argument: str, tensor: Tensor, heads: int, dtype: torch.dtype) -> Tensor:
+def _checked_tokens(argument: str, tensor: Tensor, heads: int, dtype: torch.dtype) -> Tensor:
     require_rank(argument, tensor, 2, 3)
     limit_dtype(argument, tensor, [dtype])
     return checked_bnsd(argument, tensor, "TND" if tensor.dim() == 3 else "TH", heads)
 
 
-def numbers(argument: str, lengths: Lengths) -> list[int]:
+def _numbers(argument: str, lengths: Lengths) -> list[int]:
     listed: list[int] = lengths.tolist() if isinstance(lengths, Tensor) else list(lengths)
     require(min(listed, default=0) >= 0, argument, "have no negative entry", listed)
     return listed
 
 
-def named_mode(argument: str, given: str | None, default: str, choices: Sequence[str] | Mapping[str, int]) -> str:
-    mode = default if given is None else given
+def named_mode(argument: str, given: str | None, choices: Collection[str], default: str = "") -> str:
+    """Unless one is named, the default is the first choice."""
+    mode = (default or next(iter(choices))) if given is None else given
     text = f"Unsupported {argument} value: '{mode}'"
     require(mode in choices, argument, f"be one of {', '.join(choices)}", mode, None, upstream=text)
     return mode
@@ -75,7 +76,7 @@ class AtbAttention(VersionedCall):
         require(
             kv_heads > 0 and heads % kv_heads == 0, name("num_kv_heads"), f"divide the {heads} query heads", kv_heads
         )
-        queries = tokens(name("query"), self.query, heads, self.query.dtype)
+        queries = _checked_tokens(name("query"), self.query, heads, self.query.dtype)
         limit(queries.shape[3] <= 576, name("query"), "have a head size of at most 576", queries.shape[3])
         return queries
 
@@ -84,7 +85,7 @@ class AtbAttention(VersionedCall):
         width = self.check_keys()
         if (out := getattr(self, "out", None)) is not None:
             wanted = [self.queries.shape[2], self.num_heads, width]
-            target = tokens(self.name("out"), out, self.num_heads, self.out_dtype)
+            target = _checked_tokens(self.name("out"), out, self.num_heads, self.out_dtype)
             require(target.shape[2:] == (wanted[0], width), self.name("out"), f"have shape {wanted}", out.shape)
         self.check_lengths()
         self.check_mask()
@@ -133,13 +134,12 @@ class AtbAttention(VersionedCall):
 
     @cached_property
     def spans(self) -> list[Span]:
-        keys = None if self.context_lens is None else numbers(self.name("context_lens"), self.context_lens)
+        keys = None if self.context_lens is None else _numbers(self.name("context_lens"), self.context_lens)
         if self.seq_len is None:
             return [Span(index, slice(index, index + 1), count) for index, count in enumerate(keys or ())]
-        counts = numbers(self.name("seq_len"), self.seq_len)
+        counts = _numbers(self.name("seq_len"), self.seq_len)
         self._fit_in_query(sum(counts))
-        rows = spans_ending_at(self.name("seq_len"), list(accumulate(counts)), self.queries.shape[2])
-        return [Span(index, *pair) for index, pair in enumerate(zip(rows, keys or counts, strict=True))]
+        return [Span(index, *pair) for index, pair in enumerate(zip(spans_of(counts), keys or counts, strict=True))]
 
     def check_spans(self, spans: list[Span]) -> None:
         """What depends on the lengths, and on no other values."""
@@ -186,7 +186,8 @@ class DenseAttention(AtbAttention):
     @cached_property
     def stored(self) -> tuple[Tensor, Tensor]:
         dtype, heads = self.query.dtype, self.kv_heads
-        return tokens(self.name("key"), self.key, heads, dtype), tokens("value", self.value, heads, dtype)
+        key = _checked_tokens(self.name("key"), self.key, heads, dtype)
+        return key, _checked_tokens("value", self.value, heads, dtype)
 
     def check_keys(self) -> int:
         (key, value), width = self.stored, self.queries.shape[3]
@@ -197,10 +198,13 @@ class DenseAttention(AtbAttention):
         used, held = sum(span.keys for span in spans), min(x.shape[2] for x in self.stored)
         require(used <= held, "key and value", f"hold the {used} tokens of {self.name('seq_len')}", held)
 
+    @property
+    def columns(self) -> list[slice]:
+        return spans_of(span.keys for span in self.spans)
+
     def keys_and_values(self) -> Iterator[tuple[Tensor, Tensor]]:
-        (key, value), start = self.stored, 0
-        for span in self.spans:
-            columns = slice(start, start := start + span.keys)
+        key, value = self.stored
+        for columns in self.columns:
             yield key[:, :, columns], value[:, :, columns]
 
 

@@ -1,5 +1,6 @@
 """ATB's attention over prompts, whose keys are dense or, with a prefix, paged."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,8 +18,16 @@ from torch_npu._ops.attention.atb_call import (
     Span,
     named_mode,
 )
-from torch_npu._ops.attention.atb_masks import ALIBI, ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT, NORM, NORM_COMPRESS
+from torch_npu._ops.attention.atb_masks import (
+    ALIBI,
+    ALIBI_COMPRESS,
+    ALIBI_COMPRESS_SQRT,
+    DISTANCES,
+    NORM,
+    NORM_COMPRESS,
+)
 from torch_npu._ops.attention.biases import DenseBias
+from torch_npu._ops.attention.layouts import length_of
 from torch_npu._ops.attention.scoring import Scoring
 from torch_npu._ops.call import leave_unwritten
 from torch_npu._ops.checks import limit, limit_dtype, not_emulated, note, require, require_choice, required
@@ -26,13 +35,15 @@ from torch_npu._ops.registry import fused
 
 _MASKS_VALUES = "the mask's values"
 _CAUSAL_WITHOUT_MASK = 9
-_DISTANCES = (ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT)
 _NAMED_MASKS = {
     "mask_type_norm_compress": NORM_COMPRESS,
     "mask_type_alibi_compress": ALIBI_COMPRESS,
     "mask_type_alibi_compress_sort": ALIBI_COMPRESS_SQRT,  # so spelt upstream
     "mask_type_causal_mask": _CAUSAL_WITHOUT_MASK,
 }
+
+_with_lengths_in_a_tensor = partial(fused, namespace="atb", any_device=("seq_len",))
+_with_alibi = partial(fused, namespace="atb", chips=A2_A3, missing=(masks.OTHER_ALIBI,))
 
 
 class Masked(AtbAttention):
@@ -46,7 +57,7 @@ class Masked(AtbAttention):
         return NORM_COMPRESS
 
     def check_mask(self) -> None:
-        if self.slopes is not None and self.kind not in _DISTANCES:
+        if self.slopes is not None and self.kind not in DISTANCES:
             note("Only a compressed ALiBi mask_type reads slopes.", "Pass that mask_type, or no slopes.")
         if self.kind == _CAUSAL_WITHOUT_MASK:
             if self.mask is not None:
@@ -57,7 +68,7 @@ class Masked(AtbAttention):
             masks.check_triangle(self.mask)
             return
         limit_dtype("mask", self.mask, [self.query.dtype])
-        if self.kind in _DISTANCES:
+        if self.kind in DISTANCES:
             masks.check_distances(self.mask, self.slopes, self.num_heads)
         elif self.mask.dim() == 4 and not masks.is_fractal(self.mask):
             require(
@@ -83,7 +94,7 @@ class Masked(AtbAttention):
     def check_values(self) -> None:
         if self.kind == NORM_COMPRESS:
             masks.limit_triangle_values(self.mask)
-        elif self.kind in _DISTANCES:
+        elif self.kind in DISTANCES:
             masks.require_distance_values(self.mask, self.kind)
         elif self.hides_with_ones:
             holds = all(not span.keys or self._part(span).min() >= 0 for span in self.spans)
@@ -100,30 +111,11 @@ class Masked(AtbAttention):
         return Scoring(self.scale_value, bias=DenseBias(self._part(span)))
 
 
-@fused(
-    "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, float scale_value, "
-    "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
-    namespace="atb",
-    any_device=("seq_len",),
-    needs_values=f"{NEEDS_LENGTHS}; {_MASKS_VALUES}",
-)
-class Flash(Masked, DenseAttention):
-    kind = NORM
-
-
-@fused(
-    "_npu_flash_attention_v2.out(Tensor query, Tensor key, Tensor value, SymInt[] seq_len, *, Tensor? mask=None, "
-    "Tensor? slopes=None, int kernel_type=0, int mask_type=2, float scale_value=1, int num_heads=0, "
-    "int num_kv_heads=0, Tensor(a!) out) -> Tensor(a!)",
-    namespace="atb",
-    writes=("out",),
-    chips=A2_A3,
-    missing=(masks.OTHER_ALIBI,),
-    needs_values=_MASKS_VALUES,
-)
-class FlashV2(Masked, DenseAttention):
+class _Version2(Masked):
     kernel_type: int
     mask_type: int
+
+    mask_types: ClassVar[tuple[int, ...]]
 
     @property
     def kind(self) -> int:
@@ -131,18 +123,36 @@ class FlashV2(Masked, DenseAttention):
 
     def check(self) -> None:
         require_choice("kernel_type", self.kernel_type, (0, 1))
-        # Upstream gives the card no tensors for the other types.
-        require_choice("mask_type", self.mask_type, (NORM, ALIBI, *_DISTANCES, masks.ALIBI_LEFT_ALIGN))
+        require_choice("mask_type", self.mask_type, self.mask_types)
         if self.mask_type == masks.ALIBI_LEFT_ALIGN:
             not_emulated(masks.OTHER_ALIBI)
         super().check()
 
 
-@fused(
+@_with_lengths_in_a_tensor(
+    "_npu_flash_attention(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, float scale_value, "
+    "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
+    needs_values=f"{NEEDS_LENGTHS}; {_MASKS_VALUES}",
+)
+class Flash(Masked, DenseAttention):
+    kind = NORM
+
+
+@_with_alibi(
+    "_npu_flash_attention_v2.out(Tensor query, Tensor key, Tensor value, SymInt[] seq_len, *, Tensor? mask=None, "
+    "Tensor? slopes=None, int kernel_type=0, int mask_type=2, float scale_value=1, int num_heads=0, "
+    "int num_kv_heads=0, Tensor(a!) out) -> Tensor(a!)",
+    writes=("out",),
+    needs_values=_MASKS_VALUES,
+)
+class FlashV2(_Version2, DenseAttention):
+    # Upstream gives the card no tensors for the other types.
+    mask_types = (NORM, ALIBI, *DISTANCES, masks.ALIBI_LEFT_ALIGN)
+
+
+@_with_lengths_in_a_tensor(
     "_npu_flash_attention_v3(Tensor query, Tensor key, Tensor value, Tensor mask, Tensor seq_len, float scale_value, "
     "int num_heads, int num_kv_heads, *, int ? mask_type = 3, Tensor(a!) out) -> ()",
-    namespace="atb",
-    any_device=("seq_len",),
     needs_values=f"{NEEDS_LENGTHS}; {_MASKS_VALUES}",
 )
 class FlashV3(Masked, DenseAttention):
@@ -153,18 +163,14 @@ class FlashV3(Masked, DenseAttention):
         super().check()
 
 
-@fused(
+@_with_lengths_in_a_tensor(
     "_npu_flash_attention_unpad(Tensor query, Tensor key, Tensor value, Tensor seq_len, float scale_value, "
     "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
-    namespace="atb",
-    any_device=("seq_len",),
     needs_values=NEEDS_LENGTHS,
 )
-@fused(
+@_with_lengths_in_a_tensor(
     "_npu_flash_attention_unpad_v2(Tensor query, Tensor key, Tensor value, Tensor seq_len, float scale_value, "
     "int num_heads, int num_kv_heads, *, int ? kernel_type = 0, Tensor(a!) out) -> ()",
-    namespace="atb",
-    any_device=("seq_len",),
     needs_values=NEEDS_LENGTHS,
 )
 class FlashUnpad(DenseAttention):
@@ -191,42 +197,26 @@ class Prefixed(Masked, PagedAttention):
     def check_spans(self, spans: list[Span]) -> None:
         super().check_spans(spans)
         for _, rows, keys in spans:
-            needed = f"be at least {self.name('seq_len')}, {rows.stop - rows.start}"
-            limit(keys >= rows.stop - rows.start, self.name("context_lens"), needed, keys)
+            needed = f"be at least {self.name('seq_len')}, {length_of(rows)}"
+            limit(keys >= length_of(rows), self.name("context_lens"), needed, keys)
 
 
-@fused(
+@_with_alibi(
     "_npu_flash_attention_prefix_v2.out(Tensor query, Tensor key_cache, Tensor value_cache, Tensor block_table, "
     "Tensor mask, SymInt[] seq_len, SymInt[] context_lens, *, Tensor? slopes=None, int kernel_type=1, "
     "int mask_type=3, int num_kv_heads=0, int num_heads=0, float scale_value=1, Tensor(a!) out) -> Tensor(a!)",
-    namespace="atb",
     writes=("out",),
-    chips=A2_A3,
-    missing=(masks.OTHER_ALIBI,),
     needs_values=NEEDS_BLOCKS,
 )
-class PrefixedV2(Prefixed):
-    kernel_type: int
-    mask_type: int
-
-    @property
-    def kind(self) -> int:
-        return self.mask_type
-
-    def check(self) -> None:
-        require_choice("kernel_type", self.kernel_type, (0, 1))
-        require_choice("mask_type", self.mask_type, (NORM_COMPRESS, *_DISTANCES))
-        super().check()
+class PrefixedV2(_Version2, Prefixed):
+    mask_types = (NORM_COMPRESS, *DISTANCES)
 
 
-@fused(
+@_with_alibi(
     "npu_self_attention_prefix_encoder.out(Tensor query, Tensor key, Tensor value, Tensor block_tables, "
     "SymInt[] seqlen, SymInt[] kv_seqlen, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None, "
     "Tensor? slopes=None, str? mask_type=None, Tensor(a!) output) -> Tensor(a!)",
-    namespace="atb",
     writes=("output",),
-    chips=A2_A3,
-    missing=(masks.OTHER_ALIBI,),
     needs_values=NEEDS_BLOCKS,
 )
 class PrefixEncoderInto(Prefixed):
@@ -255,16 +245,13 @@ class PrefixEncoderInto(Prefixed):
 
     @property
     def kind(self) -> int:
-        return _NAMED_MASKS[named_mode("mask_type", self.mask_type, "mask_type_causal_mask", _NAMED_MASKS)]
+        return _NAMED_MASKS[named_mode("mask_type", self.mask_type, _NAMED_MASKS, default="mask_type_causal_mask")]
 
 
-@fused(
+@_with_alibi(
     "npu_self_attention_prefix_encoder(Tensor query, Tensor key, Tensor value, Tensor block_tables, SymInt[] seqlen, "
     "SymInt[] kv_seqlen, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None, Tensor? slopes=None, "
     "str? mask_type=None) -> Tensor",
-    namespace="atb",
-    chips=A2_A3,
-    missing=(masks.OTHER_ALIBI,),
     needs_values=NEEDS_BLOCKS,
 )
 class PrefixEncoder(PrefixEncoderInto):

@@ -1,6 +1,6 @@
 """ATB's multi-head latent attention over a paged cache, for one token of each sequence."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_npu._card.chips import A2_A3
 from torch_npu._card.dtypes import HALF
-from torch_npu._ops.attention.atb_call import PagedAttention, Span, named_mode
+from torch_npu._ops.attention.atb_call import CACHE_MODES, PagedAttention, Span, named_mode
 from torch_npu._ops.attention.paging import Pages
 from torch_npu._ops.attention.scoring import Scoring
 from torch_npu._ops.call import leave_unwritten
@@ -17,16 +17,16 @@ from torch_npu._ops.registry import fused
 
 _SPECULATIVE = "the masks and calc_type_spec of speculative decoding"
 _BLOCKS = "block ids in range"
+_CALC_TYPES = ("calc_type_undefined", "calc_type_spec", "calc_type_ring")
+
+_latent_op = partial(fused, namespace="atb", chips=A2_A3, missing=(_SPECULATIVE,))
 
 
-@fused(
+@_latent_op(
     "npu_multi_head_latent_attention(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, Tensor block_tables, "
     "SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None, "
     "SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None, "
     "str? calc_type=None, str? cache_mode=None) -> Tensor",
-    namespace="atb",
-    chips=A2_A3,
-    missing=(_SPECULATIVE,),
     needs_values=_BLOCKS,
 )
 class Latent(PagedAttention):
@@ -67,12 +67,9 @@ class Latent(PagedAttention):
         return self.cache_mode == "int8_nzcache"
 
     def check_query(self) -> None:
-        calc_types = ("calc_type_undefined", "calc_type_spec", "calc_type_ring")
-        mask_type = named_mode(
-            "mask_type", self.mask_type, "undefined", ("undefined", "mask_type_spec", "mask_type_free")
-        )
-        calc_type = named_mode("calc_type", self.calc_type, calc_types[0], calc_types)
-        named_mode("cache_mode", self.cache_mode, "krope_ctkv", ("krope_ctkv", "int8_nzcache", "nzcache"))
+        mask_type = named_mode("mask_type", self.mask_type, ("undefined", "mask_type_spec", "mask_type_free"))
+        calc_type = named_mode("calc_type", self.calc_type, _CALC_TYPES)
+        named_mode("cache_mode", self.cache_mode, CACHE_MODES)
         has_drafts = calc_type == "calc_type_spec" or any(length != 1 for length in self.qseqlen or ())
         if has_drafts or mask_type != "undefined" or self.mask is not None:  # upstream has no page or test for them
             not_emulated(_SPECULATIVE)
@@ -135,15 +132,12 @@ class Latent(PagedAttention):
         return out
 
 
-@fused(
+@_latent_op(
     "npu_multi_head_latent_attention.out(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, "
     "Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, *, Tensor? mask=None, "
     "SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, str? mask_type=None, "
     "str? calc_type=None, str? cache_mode=None, Tensor(a!) output) -> Tensor(a!)",
-    namespace="atb",
     writes=("output",),
-    chips=A2_A3,
-    missing=(_SPECULATIVE,),
     needs_values=_BLOCKS,
 )
 class LatentInto(Latent):
@@ -156,14 +150,11 @@ class LatentInto(Latent):
         self.fill(self.output)
 
 
-@fused(
+@_latent_op(
     "npu_multi_head_latent_attention.lse(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, "
     "Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, bool return_lse, *, "
     "Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, "
     "str? mask_type=None, str? calc_type=None, str? cache_mode=None, Tensor? workspace=None) -> (Tensor, Tensor)",
-    namespace="atb",
-    chips=A2_A3,
-    missing=(_SPECULATIVE,),
     needs_values=_BLOCKS,
 )
 class LatentWithLse(Latent):
@@ -182,16 +173,13 @@ class LatentWithLse(Latent):
         return results
 
 
-@fused(
+@_latent_op(
     "npu_multi_head_latent_attention.lse_out(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, "
     "Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, bool return_lse, *, "
     "Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, "
     "str? mask_type=None, str? calc_type=None, str? cache_mode=None, Tensor? workspace=None, Tensor(a!) output, "
     "Tensor(b!) lse) -> (Tensor(a!), Tensor(b!))",
-    namespace="atb",
     writes=("output", "lse"),
-    chips=A2_A3,
-    missing=(_SPECULATIVE,),
     needs_values=_BLOCKS,
 )
 class LatentWithLseInto(LatentInto):
@@ -208,14 +196,11 @@ class LatentWithLseInto(LatentInto):
         self.fill(self.output, self.lse if self.calc_type == "calc_type_ring" else None)
 
 
-@fused(
+@_latent_op(
     "_npu_multi_head_latent_attention_get_workspace.lse(Tensor q_nope, Tensor q_rope, Tensor ctkv, Tensor k_rope, "
     "Tensor block_tables, SymInt[] context_lens, int q_headnum, float qk_scale, int kv_headnum, bool return_lse, *, "
     "Tensor? mask=None, SymInt[]? qseqlen=None, Tensor? qk_descale=None, Tensor? pv_descale=None, "
     "str? mask_type=None, str? calc_type=None, str? cache_mode=None) -> Tensor",
-    namespace="atb",
-    chips=A2_A3,
-    missing=(_SPECULATIVE,),
 )
 class LatentWorkspace(LatentWithLse):
     def shapes(self) -> Tensor:

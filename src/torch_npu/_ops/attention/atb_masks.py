@@ -1,7 +1,5 @@
 """The masks of ATB's attention ops: whole matrices, fixed triangles, and ALiBi's distances."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -16,8 +14,10 @@ from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, req
 FRACTAL = 16
 # The values of `mask_type`.
 NORM, ALIBI, NORM_COMPRESS, ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT, ALIBI_LEFT_ALIGN = range(1, 7)
+DISTANCES = (ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT)
 OTHER_ALIBI = "compressed ALiBi masks other than the 256 by 256 distances"
 _ALIBI_SIDE = 256
+_SMALL_TRIANGLE_SIDE = 128
 _TAKES_STRIPS = PerChip(False, INFERENCE_310P=True, FIRST_910=True)
 
 
@@ -44,14 +44,14 @@ def cut(mask: Tensor, number: int, rows: slice, keys: int) -> Tensor:
     return part[(None,) * (4 - part.dim())]
 
 
-def check_triangle(mask: Tensor, sides: Sequence[int] = (128, COMPRESSED_SIZE)) -> None:
+def check_triangle(mask: Tensor) -> None:
     """The card cuts the tiles that cross the diagonal from it."""
-    side = mask.shape[-2] if mask.dim() > 1 and mask.shape[-2] in sides else sides[-1]
+    side = _SMALL_TRIANGLE_SIDE if mask.shape[-2:-1] == (_SMALL_TRIANGLE_SIDE,) else COMPRESSED_SIZE
     require_shape("mask", mask, (1, side // FRACTAL, side, FRACTAL) if is_fractal(mask) else (side, side))
 
 
 def limit_triangle_values(mask: Tensor) -> None:
-    triangle = is_causal_triangle(cut(mask, 0, slice(0, 128), 128))
+    triangle = is_causal_triangle(cut(mask, 0, slice(0, _SMALL_TRIANGLE_SIDE), _SMALL_TRIANGLE_SIDE))
     limit(triangle, "mask", "hide exactly what is above its diagonal", "other values")
 
 
@@ -69,11 +69,9 @@ def require_distance_values(mask: Tensor, mask_type: int) -> None:
         not_emulated(OTHER_ALIBI)
 
 
-def causal(
-    scale: float, rows: slice, keys: int, mask_type: int = NORM_COMPRESS, slopes: Tensor | None = None
-) -> Scoring:
+def causal(scale: float, rows: slice, keys: int, mask_type: int, slopes: Tensor | None) -> Scoring:
     """The last query sees the last key. ALiBi's slopes are negative here, and multiply the distances."""
     diagonal, bias = keys - length_of(rows), None
-    if slopes is not None and mask_type in (ALIBI_COMPRESS, ALIBI_COMPRESS_SQRT):
+    if slopes is not None and mask_type in DISTANCES:
         bias = AlibiSlopes(-slopes[None].float(), diagonal, mask_type == ALIBI_COMPRESS_SQRT)
     return Scoring(scale, Window(last=diagonal), bias=bias)

@@ -18,7 +18,7 @@ from torch_npu._ops.registry import fused
 
 _NEEDS_VALUES = "lengths that fit, and the fixed triangle's values"
 _TRIANGLE_SIDE = 512
-_MODES = {  # the default comes first
+_MODES = {
     "kernel_type": ("kernel_type_high_precision", "kernel_type_default"),
     "mask_type": ("no_mask", "mask_type_triu"),
     "input_layout": ("type_bsnd",),
@@ -73,7 +73,7 @@ class RingInto(DenseAttention):
 
     def check(self) -> None:
         for name, choices in _MODES.items():
-            named_mode(name, getattr(self, name), choices[0], choices)
+            named_mode(name, getattr(self, name), choices)
         for name in ("q_nope", "k_nope", "value"):
             require_rank(name, getattr(self, name), 3)
         super().check()
@@ -109,17 +109,14 @@ class RingInto(DenseAttention):
         return Scoring(self.scale_value, Window(last=0) if self.mask_type == "mask_type_triu" else EVERYTHING)
 
     def keys_and_values(self) -> Iterator[tuple[Tensor, Tensor]]:
-        start = 0
-        for key, value in super().keys_and_values():
-            rope = self.k_rope[start : (start := start + key.shape[2])]
-            yield torch.cat([key, rope.transpose(0, 1)[None]], 3), value
+        for columns, (key, value) in zip(self.columns, super().keys_and_values(), strict=True):
+            yield torch.cat([key, self.k_rope[columns].transpose(0, 1)[None]], 3), value
 
     def fill(self, out: Tensor, lse: Tensor) -> None:
         for rows, part, logs in self.attended(torch.cat([self.queries, self.by_head(self.q_rope)], 3)):
             if self.calc_type == "calc_type_default" and self.pre_out is not None and self.prev_lse is not None:
-                part, logs = merged(
-                    [logs, self.prev_lse[None, :, rows]], [part, self.by_head(self.pre_out)[:, :, rows]]
-                )
+                earlier, earlier_logs = self.by_head(self.pre_out)[:, :, rows], self.prev_lse[None, :, rows]
+                part, logs = merged([logs, earlier_logs], [part, earlier])
             self.by_head(out)[:, :, rows], lse[:, rows] = part, logs[0]
 
     def compute(self) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_npu._card.chips import A2_A3
 from torch_npu._card.dtypes import HALF, MASKS
 from torch_npu._ops.attention.engine import NO_SCORE
-from torch_npu._ops.attention.training import COPIES
+from torch_npu._ops.attention.layouts import COPIES
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit, limit_dtype, require_rank, require_shape
 from torch_npu._ops.registry import fused
@@ -146,11 +146,8 @@ class FloydBackward(_Floyd):
             grad = self.grad_output[at].float()
             expected = (grad * self.attention_out[at]).sum(2, keepdim=True)
             dscores = _products(grad, value_ij, value_jk).sub_(expected).mul_(weights).mul_(self.scale_value)
-            dquery[at], dkey_ij[at], dvalue_ij[at] = (
-                _sums(dscores, key_ij, key_jk),
-                dscores.mT @ query,
-                weights.mT @ grad,
-            )
+            dquery[at] = _sums(dscores, key_ij, key_jk)
+            dkey_ij[at], dvalue_ij[at] = dscores.mT @ query, weights.mT @ grad
             dkey_jk[at[:2]] += torch.einsum("ikj,ikc->jkc", dscores, query)
             dvalue_jk[at[:2]] += torch.einsum("ikj,ikc->jkc", weights, grad)
         return dquery, dkey_ij, dvalue_ij, shared[0].copy_(dkey_jk), shared[1].copy_(dvalue_jk)

@@ -28,7 +28,7 @@ class Plan:
     """A call that has queries and keys. Making it checks the call, and reads no values."""
 
     def __init__(self, call: InferenceCall) -> None:
-        _require_pairs(call)
+        _check_optional_tensors(call)
         batch, queries, _ = call.query_sizes
         self.call, self.batch = call, len(call.actual_seq_lengths or ()) if call.packed else batch
         self.key, self.value = operands.stored(call, "key", self.batch), operands.stored(call, "value", self.batch)
@@ -92,7 +92,7 @@ def _keeps_products_in_float16(call: InferenceCall) -> bool:
     return call.inner_precise % 2 == 1 and all_float16 and plain and _HAS_HIGH_PERFORMANCE_MODE.here
 
 
-def _require_pairs(call: InferenceCall) -> None:
+def _check_optional_tensors(call: InferenceCall) -> None:
     for pair in (("query_rope", "key_rope"), ("key_shared_prefix", "value_shared_prefix")):
         first, second = (getattr(call, field) is None for field in pair)
         require(first == second, " and ".join(pair), "come together", "only one")
@@ -107,12 +107,8 @@ def _require_pairs(call: InferenceCall) -> None:
         plain = call.block_table is None and not (padded or call.packed)
         require(plain, "key_shared_prefix", "be None with a paged cache, left padding or a T layout", "a tensor")
     require(not (padded and call.packed), "the padding sizes", "be None in a T layout", "a tensor")
-    require(
-        call.kv_padding_size is None or call.block_table is None,
-        "kv_padding_size",
-        "be None with a paged cache",
-        "a tensor",
-    )
+    if call.block_table is not None:
+        require(call.kv_padding_size is None, "kv_padding_size", "be None with a paged cache", "a tensor")
     require_shape("learnable_sink", call.learnable_sink, (call.num_heads,))
     if call.quant_scale_p is not None and _READS_QUANT_SCALE_P.here:
         not_emulated("quant_scale_p")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +18,6 @@ _LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "NSD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD"),
     *("NTD_TND", "TND_NTD", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"),
 )
-
-
 _UPSTREAMS_LAYOUTS = (
     "layout only support BSH, BSND, TND, NTD, BNSD_BSND, BSH_BNSD, BSND_BNSD, NTD_TND, BSH_NBSD, BSND_NBSD, "
     "BNSD_NBSD, TND_NTD, but got "
@@ -164,3 +163,7 @@ class InferenceCall(VersionedCall):
     def empty_results(self) -> tuple[Tensor, Tensor]:
         out, lse = (self.query.new_empty(shape, dtype=dtype) for shape, dtype in self.result_types)
         return out, lse
+
+    def shapes(self) -> Any:
+        self.check_ranks()
+        return self.empty_results()

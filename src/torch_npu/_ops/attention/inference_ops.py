@@ -1,6 +1,6 @@
 """`npu_fused_infer_attention_score`, its version 2, and the ops that prepare their `out` overloads for a graph."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
@@ -9,14 +9,17 @@ from torch import Tensor
 from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._ops.attention.inference import NEEDS_VALUES, Plan
 from torch_npu._ops.attention.inference_call import InferenceCall
+from torch_npu._ops.attention.inference_operands import FLOAT8_WITHOUT_ROPE, PAGED_GROUP_SCALES
 from torch_npu._ops.checks import require, require_shape
 from torch_npu._ops.registry import fused
 
-_MISSING = ("a float8 query without query_rope", "scales per group of channels in a paged cache")
-_MISSING_IN_V2 = (*_MISSING, "quant_scale_p")
+_MISSING = (FLOAT8_WITHOUT_ROPE, PAGED_GROUP_SCALES)
+
+_version_1 = partial(fused, chips=A2_AND_LATER, missing=_MISSING, needs_values=NEEDS_VALUES)
+_version_2 = partial(fused, chips=A2_AND_LATER, missing=(*_MISSING, "quant_scale_p"), needs_values=NEEDS_VALUES)
 
 
-@fused(
+@_version_1(
     "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, "
     "Tensor? atten_mask=None, SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, "
     "Tensor? dequant_scale1=None, Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
@@ -29,9 +32,6 @@ _MISSING_IN_V2 = (*_MISSING, "quant_scale_p")
     'int next_tokens=2147483647, str input_layout="BSH", int num_key_value_heads=0, int sparse_mode=0, '
     "int inner_precise=0, int block_size=0, int antiquant_mode=0, int key_antiquant_mode=0, "
     "int value_antiquant_mode=0, bool softmax_lse_flag=False) -> (Tensor, Tensor)",
-    chips=A2_AND_LATER,
-    missing=_MISSING,
-    needs_values=NEEDS_VALUES,
 )
 class InferAttention(InferenceCall):
     @cached_property
@@ -42,10 +42,6 @@ class InferAttention(InferenceCall):
         super().check()
         _ = self.plan
 
-    def shapes(self) -> Any:
-        self.check_ranks()
-        return self.empty_results()
-
     def compute(self) -> Any:
         out, lse = self.empty_results()
         out.view(-1).view(torch.uint8).zero_()
@@ -55,7 +51,7 @@ class InferAttention(InferenceCall):
         return out, lse
 
 
-@fused(
+@_version_1(
     "npu_fused_infer_attention_score.out(Tensor query, Tensor key, Tensor value, *, Tensor? pse_shift=None, "
     "Tensor? atten_mask=None, SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, "
     "Tensor? dequant_scale1=None, Tensor? quant_scale1=None, Tensor? dequant_scale2=None, Tensor? quant_scale2=None, "
@@ -67,12 +63,9 @@ class InferAttention(InferenceCall):
     "Tensor? key_rope_antiquant_scale=None, int num_heads=1, float scale=1.0, int pre_tokens=2147483647, "
     'int next_tokens=2147483647, str input_layout="BSH", int num_key_value_heads=0, int sparse_mode=0, '
     "int inner_precise=0, int block_size=0, int antiquant_mode=0, int key_antiquant_mode=0, "
-    "int value_antiquant_mode=0, bool softmax_lse_flag=False, Tensor? workspace=None, Tensor[] out) -> (Tensor, "
-    "Tensor)",
+    "int value_antiquant_mode=0, bool softmax_lse_flag=False, Tensor? workspace=None, Tensor[] out)"
+    " -> (Tensor, Tensor)",
     writes=("out",),
-    chips=A2_AND_LATER,
-    missing=_MISSING,
-    needs_values=NEEDS_VALUES,
 )
 class InferAttentionInto(InferAttention):
     workspace: Tensor | None
@@ -123,10 +116,6 @@ class Workspace(InferenceCall):
     chips=A2_AND_LATER,
 )
 class Outputs(InferenceCall):
-    def shapes(self) -> tuple[Tensor, Tensor]:
-        self.check_ranks()
-        return self.empty_results()
-
     def compute(self) -> tuple[Tensor, ...]:
         return tuple(result.zero_() for result in self.empty_results())
 
@@ -174,7 +163,7 @@ class _Version2(InferenceCall):
     }
 
 
-@fused(
+@_version_2(
     "npu_fused_infer_attention_score_v2(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, "
     "Tensor? key_rope=None, Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, "
     "SymInt[]? actual_seq_kvlen=None, Tensor? block_table=None, Tensor? dequant_scale_query=None, "
@@ -188,15 +177,12 @@ class _Version2(InferenceCall):
     "int? key_shared_prefix_dtype=None, int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, "
     "int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
     "int? out_dtype=None) -> (Tensor, Tensor)",
-    chips=A2_AND_LATER,
-    missing=_MISSING_IN_V2,
-    needs_values=NEEDS_VALUES,
 )
 class InferAttentionV2(_Version2, InferAttention):
     pass
 
 
-@fused(
+@_version_2(
     "npu_fused_infer_attention_score_v2.out(Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, "
     "Tensor? key_rope=None, Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, "
     "SymInt[]? actual_seq_kvlen=None, Tensor? block_table=None, Tensor? dequant_scale_query=None, "
@@ -211,9 +197,6 @@ class InferAttentionV2(_Version2, InferAttention):
     "int? dequant_scale_key_dtype=None, int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, "
     "int? out_dtype=None, Tensor? workspace=None, Tensor[] out) -> (Tensor, Tensor)",
     writes=("out",),
-    chips=A2_AND_LATER,
-    missing=_MISSING_IN_V2,
-    needs_values=NEEDS_VALUES,
 )
 class InferAttentionV2Into(_Version2, InferAttentionInto):
     pass

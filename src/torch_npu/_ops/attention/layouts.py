@@ -1,12 +1,14 @@
 """The card's layouts, as views in the engine's order. Letters: Batch, Sequence, heads (N), width (D), H = N * D, and
 T for the tokens of all sequences end to end."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 
 from torch import Tensor
 
 from torch_npu._ops.checks import require, require_rank
+
+COPIES = 8  # of each row's maximum and sum, in the statistics that training ops return
 
 
 def as_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
@@ -16,6 +18,12 @@ def as_bnsd(tensor: Tensor, layout: str, heads: int) -> Tensor:
     if "B" not in layout:
         tensor, layout = tensor.unsqueeze(0), "B" + layout.replace("T", "S")
     return tensor.permute([layout.index(axis) for axis in "BNSD"])
+
+
+def require_3d_or_4d(argument: str, tensor: Tensor | None) -> None:
+    if tensor is not None and (rank := tensor.dim()) not in (3, 4):
+        text = f"The shapes of the input {argument} should be 3 or 4 dimensional, but got {rank}-dimensional"
+        require(False, argument, "have 3 or 4 dimensions", tensor.shape, upstream=text)
 
 
 def require_heads(argument: str, tensor: Tensor, layout: str, heads: int) -> None:
@@ -40,6 +48,15 @@ def spans_ending_at(argument: str, ends: Sequence[int], tokens: int) -> list[sli
     require(all(span.start <= span.stop for span in spans), argument, "be running sums, which never fall", list(ends))
     require(not ends or ends[-1] <= tokens, argument, f"end within the {tokens} tokens given", list(ends))
     return spans
+
+
+def spans_of(lengths: Iterable[int]) -> list[slice]:
+    """Sequences of these lengths, end to end."""
+    return [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
+
+
+def pieces_of(span: slice, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, span.stop)) for start in range(span.start, span.stop, step))
 
 
 def length_of(span: slice) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._card import findings
-from torch_npu._ops.attention.scoring import UNLIMITED, Window
+from torch_npu._ops.attention.scoring import EVERYTHING, Window
 from torch_npu._ops.checks import limit, note
 
 INT_MAX = 2**31 - 1
@@ -36,12 +36,12 @@ def window_of(mode: int, before: int, after: int, queries: int, keys: int, prefi
         case SparseMode.DEFAULT_MASK:
             return Window.band(before, after)
         case SparseMode.ALL_MASK:
-            return Window()
+            return EVERYTHING
         case SparseMode.LEFT_UP_CAUSAL | SparseMode.BAND_LEFT_UP_CAUSAL:
             return Window(last=0)
         case SparseMode.BAND:
             return Window.band(before, after, keys - queries)
-    return Window(-UNLIMITED, keys - queries, prefix)
+    return Window(last=keys - queries, prefix=prefix)
 
 
 @functools.cache

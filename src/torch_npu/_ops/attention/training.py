@@ -12,14 +12,13 @@ from torch_npu._ops.attention import sparse_modes
 from torch_npu._ops.attention.biases import AlibiSlopes, CompressedAlibi, DenseBias
 from torch_npu._ops.attention.dropout import Dropout
 from torch_npu._ops.attention.engine import Attended, attend, attend_backward
-from torch_npu._ops.attention.layouts import length_of, shape_in
+from torch_npu._ops.attention.layouts import COPIES, length_of, require_3d_or_4d, shape_in
 from torch_npu._ops.attention.scoring import Bias, Scoring
-from torch_npu._ops.attention.training_call import Part, TrainingCall, require_3d_or_4d
+from torch_npu._ops.attention.training_call import Part, TrainingCall
 from torch_npu._ops.checks import limit, limit_dtype, require, require_rank, require_shape
 
 Results = tuple[Any, ...]
 
-COPIES = 8  # of each row's maximum and sum
 SOURCES = ("query", "key", "value", "pse", "query_rope", "key_rope", "sink")
 _BACKWARD_READS_NUMELS = PerChip(True, A5=False)
 

@@ -13,8 +13,8 @@ from torch_npu._card.errors import Code, aclnn_failure, refusal
 from torch_npu._card.per_chip import PerChip
 from torch_npu._core import native
 from torch_npu._ops.attention import sparse_modes
-from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, length_of, spans_ending_at
-from torch_npu._ops.attention.scoring import Window
+from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, length_of, require_3d_or_4d, spans_ending_at
+from torch_npu._ops.attention.scoring import EVERYTHING, Window
 from torch_npu._ops.attention.sparse_modes import INT_MAX, WHOLE_MASK_MODES, SparseMode
 from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.checks import broadcasts_to, limit, limit_dtype, require, require_choice, require_shape, running_op
@@ -216,7 +216,7 @@ class TrainingCall(VersionedCall):
 
     def window_of(self, part: Part) -> Window:
         if self.atten_mask is None:
-            return Window()
+            return EVERYTHING
         prefix = max(0, self.prefix[part.sequences.start]) if self._has_prefix and self.prefix else 0
         sizes = length_of(part.rows), length_of(part.columns)
         return sparse_modes.window_of(self._mode_of(part), self.pre_tokens, self.next_tokens, *sizes, prefix)
@@ -259,9 +259,8 @@ class TrainingCall(VersionedCall):
         if self.pse_type >= 2:
             require_shape("pse", pse, (self.head_num,), (1, self.head_num), (batch, self.head_num))
         elif self.compresses_pse(pse, queries):
-            require_shape(
-                "pse", pse, *dict.fromkeys((b, self.head_num, _COMPRESSED_PSE_ROWS, keys) for b in (batch, 1))
-            )
+            shapes = dict.fromkeys((b, self.head_num, _COMPRESSED_PSE_ROWS, keys) for b in (batch, 1))
+            require_shape("pse", pse, *shapes)
             square = all(length_of(part.rows) == length_of(part.columns) for part in parts)
             causal = self.sparse_mode in (2, 3) or (self.sparse_mode == 0 and self.next_tokens == 0)
             holds = square and causal and self.atten_mask is not None
@@ -272,12 +271,6 @@ class TrainingCall(VersionedCall):
 
     def compresses_pse(self, pse: Tensor, queries: int) -> bool:
         return self.packed or (queries > _COMPRESSED_PSE_ROWS and pse.shape[2:3] == (_COMPRESSED_PSE_ROWS,))
-
-
-def require_3d_or_4d(argument: str, tensor: Tensor | None) -> None:
-    if tensor is not None and (rank := tensor.dim()) not in (3, 4):
-        text = f"The shapes of the input {argument} should be 3 or 4 dimensional, but got {rank}-dimensional"
-        require(False, argument, "have 3 or 4 dimensions", tensor.shape, upstream=text)
 
 
 def _check(holds: object, text: str) -> None:

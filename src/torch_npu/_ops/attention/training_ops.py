@@ -18,6 +18,7 @@ from torch_npu._ops.registry import fused
 
 _TRACING = torch._C._TorchDispatchModeKey.PROXY
 _SOURCES_WITHOUT_ROPE = tuple(name for name in SOURCES if not name.endswith("rope"))
+_LEADING = ("query", "key", "value", "grad", "head_num", "input_layout")  # of each gradient op
 _TOCKENS = {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
 _V2_TAKES_THE_CALLERS_SEED = PerChip(False, A5=True)
 _TRIANGLE = "the fixed triangle's values"
@@ -26,7 +27,8 @@ _TRIANGLE_AND_LENGTHS = "the fixed triangle's values, and all that depends on th
 
 def _through(grad_op: str, passed_on: str, results: str) -> Callable[..., Results]:
     """A backward that gives `grad_op` these arguments of the forward op, and its results under these names."""
-    renamed = {f"result{index}": name for index, name in enumerate(results.split())} | {"scale": "scale_value"}
+    result_names = {f"result{index}": name for index, name in enumerate(results.split())}
+    renamed = result_names | {"scale": "scale_value"}
 
     def backward(**saved: Any) -> Results:
         # A traced graph holds the fake kernel's seed, with which backward would drop other weights than forward did.
@@ -34,11 +36,11 @@ def _through(grad_op: str, passed_on: str, results: str) -> Callable[..., Result
             raise RuntimeError(
                 "Dropout in this op cannot be compiled, since its seed is an int. Use npu_fusion_attention_v3."
             )
-        leading = [saved.pop(name) for name in ("query", "key", "value", "grad", "head_num", "input_layout")]
+        leading = [saved.pop(name) for name in _LEADING]
         grads = find_op(grad_op)(*leading, **{renamed.get(name, name): value for name, value in saved.items()})
         return *grads[:-1], None if saved["sink"] is None else grads[-1]
 
-    names = f"query key value grad head_num input_layout scale {passed_on}".split() + [*renamed][:-1]
+    names = [*_LEADING, "scale", *passed_on.split(), *result_names]
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in names]
     backward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return backward

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._card.dtypes import FLOATS
 from torch_npu._card.errors import Code, refusal
-from torch_npu._ops.attention.layouts import length_of, spans_ending_at
+from torch_npu._ops.attention.layouts import COPIES, length_of, spans_ending_at
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit, limit_dtype, require, require_choice, require_rank, require_shape
 from torch_npu._ops.moe.expected import scalar_type
@@ -91,7 +91,7 @@ class RingUpdate(FusedCall):
         _check(out.dtype in FLOATS, text + scalar_type(out.dtype), Code.TYPE)
         _check(all(x.shape == top.shape for x in statistics), "softmax tensors must keep the same shape.")
         _check(all(x.dtype == torch.float32 for x in statistics), "softmax tensors must use float32.", Code.TYPE)
-        _check(top.shape[-1:] == (8,), "softmax tensors require the last dimension to be 8.")
+        _check(top.shape[-1:] == (COPIES,), "softmax tensors require the last dimension to be 8.")
         _check(out.dim() == 3, f"prev_attn_out must be a 3D tensor, but got {out.dim()}D.")
         _check(layout == "SBH" or ends is not None, "actual_seq_qlen is required when input_layout is 'TND'.")
         rank = 4 if layout == "SBH" else 3
@@ -99,9 +99,9 @@ class RingUpdate(FusedCall):
         _check(ends is None or ends.dtype == torch.int64, "actual_seq_qlen must use int64 dtype.", Code.TYPE)
         if layout == "TND":
             require_rank("actual_seq_qlen", ends, 1)
-            require_shape("prev_softmax_max", top, (*out.shape[:2], 8))
+            require_shape("prev_softmax_max", top, (*out.shape[:2], COPIES))
         else:
-            require_shape("prev_softmax_max", top, (out.shape[1], top.shape[1], out.shape[0], 8))
+            require_shape("prev_softmax_max", top, (out.shape[1], top.shape[1], out.shape[0], COPIES))
             heads = top.shape[1]
             require(heads and out.shape[2] % heads == 0, "prev_attn_out", f"hold {heads} heads", out.shape)
 
@@ -116,8 +116,8 @@ class RingUpdate(FusedCall):
         torch.add(earlier, later, out=total)
         shares = [self._by_token(mass[..., 0] / total[..., 0]) for mass in (earlier, later)]
         shape = *shares[0].shape[:-1], out.shape[2] // (top.shape[1] if self.input_layout == "SBH" else 1)
-        merged = (self.prev_attn_out.reshape(shape) * shares[0]).addcmul_(self.cur_attn_out.reshape(shape), shares[1])
-        return out.copy_(merged.reshape(out.shape)), top, total
+        mixed = (self.prev_attn_out.reshape(shape) * shares[0]).addcmul_(self.cur_attn_out.reshape(shape), shares[1])
+        return out.copy_(mixed.reshape(out.shape)), top, total
 
     def _by_token(self, share: Tensor) -> Tensor:
         if self.input_layout == "SBH":

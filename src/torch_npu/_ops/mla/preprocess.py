@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_npu._card.chips import A2_A3
 from torch_npu._card.dtypes import HALF
-from torch_npu._ops.attention.atb_call import named_mode
+from torch_npu._ops.attention.atb_call import CACHE_MODES, named_mode
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit, limit_dtype, require_rank, require_shape, required
 from torch_npu._ops.registry import fused
@@ -58,9 +58,9 @@ class Preprocess(FusedCall):
     quant_mode: str | None
 
     def check(self) -> None:
-        cache_mode = named_mode("cache_mode", self.cache_mode, "krope_ctkv", ("krope_ctkv", "int8_nzcache", "nzcache"))
+        cache_mode = named_mode("cache_mode", self.cache_mode, CACHE_MODES)
         quant_modes = ("per_token_quant_symm", "per_tensor_quant_asymm")
-        if named_mode("quant_mode", self.quant_mode, quant_modes[0], quant_modes) == quant_modes[1]:
+        if named_mode("quant_mode", self.quant_mode, quant_modes) == quant_modes[1]:
             for name in ("quant_scale0", "quant_offset0", "quant_scale1", "quant_offset1"):
                 require_shape(name, required(name, getattr(self, name), f"with {quant_modes[1]}"), (1,))
         require_rank("input", self.input, 2)

@@ -1,7 +1,6 @@
 """The gated delta rule (arXiv:2412.06464): `S = a S + b (v - a S k) k^T` and `o = S q`, with `a = exp(g)`."""
 
 import math
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from torch_npu._card.chips import A2_A3, A2_AND_LATER
 from torch_npu._card.per_chip import PerChip
-from torch_npu._ops.attention.layouts import spans_ending_at
+from torch_npu._ops.attention.layouts import pieces_of, spans_of
 from torch_npu._ops.call import FusedCall, leave_unwritten
 from torch_npu._ops.checks import limit, limit_dtype, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
@@ -46,13 +45,16 @@ class _DeltaRule(FusedCall):
     scale: float | None
     g: Tensor | None
 
-    def empty_output(self) -> Tensor:
+    def _check_rank(self) -> None:
         require(self.value.dim() == 3, "value", "have 3 dimensions", self.value.shape, upstream="value dim should be 3")
+
+    def empty_output(self) -> Tensor:
+        self._check_rank()
         return self.value.new_empty(self.value.shape, dtype=torch.bfloat16)
 
     def check_tokens(self, most_heads: int, widest: int) -> None:
         query, value = self.query, self.value
-        require(value.dim() == 3, "value", "have 3 dimensions", value.shape, upstream="value dim should be 3")
+        self._check_rank()
         # The chunked op's page gives scale a default of 1, but upstream's source demands one.
         limit(self.scale is not None, "scale", "be given", None, upstream="scale cannot be empty")
         tokens, heads, width = value.shape
@@ -77,7 +79,7 @@ class _DeltaRule(FusedCall):
         fits = counts and min(counts) >= 0 and sum(counts) <= tokens
         require(fits, "actual_seq_lengths", f"be lengths, not running sums, within the {tokens} tokens given", counts)
         leave_unwritten(out[sum(counts) :])
-        return spans_ending_at("actual_seq_lengths", list(accumulate(counts)), tokens)
+        return spans_of(counts)
 
     def operands(self, rows: slice | Tensor) -> tuple[Tensor, ...]:
         """The scaled query, key, value, beta and g of some tokens, as [tokens, heads, width or 1] in float32."""
@@ -115,8 +117,7 @@ class ChunkedDeltaRule(_DeltaRule):
         out, final_state = self.shapes()
         for index, span in enumerate(self.spans_in(out)):
             state = self.initial_state[index].to(torch.float32, copy=True)
-            for start in range(span.start, span.stop, _CHUNK):
-                rows = slice(start, min(start + _CHUNK, span.stop))
+            for rows in pieces_of(span, _CHUNK):
                 out[rows] = _advance(state, *(x.transpose(0, 1) for x in self.operands(rows))).transpose(0, 1)
             final_state[index] = state
         return out, final_state

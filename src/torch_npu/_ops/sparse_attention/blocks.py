@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch_npu._card.chips import A2_A3
 from torch_npu._card.dtypes import HALF
 from torch_npu._card.units import ceil_div
 from torch_npu._ops.attention.engine import Attended, attend_backward, attend_once
-from torch_npu._ops.attention.layouts import as_bnsd, length_of, require_heads, spans_ending_at
+from torch_npu._ops.attention.layouts import as_bnsd, length_of, require_heads, spans_of
 from torch_npu._ops.attention.scoring import Scoring
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit, limit_dtype, note, require, require_choice, require_rank, require_shape
@@ -118,7 +117,7 @@ def _spans(name: str, lengths: list[int] | None, tensor: Tensor) -> list[slice]:
         assert lengths
         fits = min(lengths) >= 0 and sum(lengths) <= len(tensor)
         require(fits, name, f"be lengths, not running sums, within the {len(tensor)} tokens given", lengths)
-        return spans_ending_at(name, list(accumulate(lengths)), len(tensor))
+        return spans_of(lengths)
     batch, _, most, _ = tensor.shape
     lengths = lengths or [most] * batch
     fits = len(lengths) == batch and all(0 <= length <= most for length in lengths)

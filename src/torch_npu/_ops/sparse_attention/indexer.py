@@ -82,7 +82,7 @@ def check_shapes(query: Tensor, key: Tensor, weights: Tensor, suffix: str = "") 
 def check_dtypes(query: Tensor, key: Tensor, weights: Tensor, suffix: str = "") -> None:
     limit_dtype(f"query{suffix}", query, HALF)
     limit_dtype(f"key{suffix}", key, [query.dtype])
-    limit_dtype("weights", weights, [query.dtype] + [torch.float32] * _TAKES_FLOAT32_WEIGHTS.here)
+    limit_dtype("weights", weights, [query.dtype, torch.float32] if _TAKES_FLOAT32_WEIGHTS.here else [query.dtype])
 
 
 class _Indexer(FusedCall):
@@ -100,7 +100,7 @@ class _Indexer(FusedCall):
     next_tokens: int
 
     @cached_property
-    def layout(self) -> Layout:
+    def token_layout(self) -> Layout:
         lengths = self.actual_seq_lengths_query, self.actual_seq_lengths_key
         return Layout(self.layout_query, self.layout_key, *lengths, _NAMES, self.sparse_mode, self.block_table)
 
@@ -108,7 +108,7 @@ class _Indexer(FusedCall):
         require_not_empty("query", self.query)
         require_not_empty("key", self.key)
         self._check_count()
-        self.layout.check(self.query, self.key)
+        self.token_layout.check(self.query, self.key)
         check_shapes(self.query, self.key, self.weights)
         limit_window(self.pre_tokens, self.next_tokens)
 
@@ -117,7 +117,7 @@ class _Indexer(FusedCall):
         require(self.sparse_count > 0, "sparse_count", "be positive", self.sparse_count, None, upstream=text)
 
     def empty_indices(self) -> Tensor:
-        self.layout.check_ranks(self.query, self.key)
+        self.token_layout.check_ranks(self.query, self.key)
         self._check_count()
         return self.query.new_empty(*self.query.shape[:-2], self.key.shape[-2], self.sparse_count, dtype=torch.int32)
 
@@ -125,7 +125,7 @@ class _Indexer(FusedCall):
         """Best first, and the earlier key on a tie. Places left over get an index of -1 and a value of -inf."""
         indices = by_token(indices.fill_(-1))[:, 0]
         values = None if values is None else by_token(values.fill_(-math.inf))[:, 0]
-        for sequence in self.layout.sequences(self.query, self.key):
+        for sequence in self.token_layout.sequences(self.query, self.key):
             score = scorer(sequence.slots)
             for rows, visible in sequence.chunks(self.query.shape[-2] * len(sequence.slots)):
                 keys = int(visible[-1])
@@ -182,8 +182,8 @@ class LightningIndexer(_Indexer):
         count = self.sparse_count
         fits = count <= 2048 or (count <= 8192 and count % 1024 == 0)
         limit(fits, "sparse_count", "be at most 2048, or a multiple of 1024 up to 8192", count)
-        limit(not (self.layout.paged and self.return_value), "return_value", "be False in PA_BSND", True)
-        self.layout.limit_strides(key=self.key)
+        limit(not (self.token_layout.paged and self.return_value), "return_value", "be False in PA_BSND", True)
+        self.token_layout.limit_strides(key=self.key)
 
     def shapes(self) -> tuple[Tensor, Tensor]:
         indices = self.empty_indices()
@@ -224,13 +224,13 @@ class LightningIndexerGrad(FusedCall):
     next_tokens: int | None
 
     @cached_property
-    def described(self) -> Layout:
+    def token_layout(self) -> Layout:
         layout, lengths = self.layout or "BSND", (self.actual_seq_lengths_query, self.actual_seq_lengths_key)
         return Layout(layout, layout, *lengths, ("layout", "layout", *_NAMES[2:]), self.sparse_mode or 0)
 
     def check(self) -> None:
         require(self.dy.numel(), "dy", "be the gradient of values from a call with return_value=True", self.dy.shape)
-        self.described.check(self.query, self.key)
+        self.token_layout.check(self.query, self.key)
         check_shapes(self.query, self.key, self.weights)
         check_dtypes(self.query, self.key, self.weights)
         tokens, count = self.query.shape[:-2], self.dy.shape[-1:]
@@ -243,10 +243,10 @@ class LightningIndexerGrad(FusedCall):
 
     def compute(self) -> tuple[Tensor, ...]:
         query, key = self.query, self.key
-        self.described.refuse_narrow_window(query, key, self.pre_tokens, self.next_tokens)
+        self.token_layout.refuse_narrow_window(query, key, self.pre_tokens, self.next_tokens)
         grad, indices = (x.reshape(query.shape[:-2].numel(), -1) for x in (self.dy, self.sparse_indices))
         gradients = IndexerGradients(query, key, self.weights)
-        for chosen in selections(self.described.sequences(query, key), indices, 1, query.shape[-1]):
+        for chosen in selections(self.token_layout.sequences(query, key), indices, 1, query.shape[-1]):
             gradients.add(chosen, grad[chosen.rows, : chosen.slots.shape[1]].float().expand_as)
         return gradients.results()
 
@@ -284,7 +284,7 @@ class QuantLightningIndexer(_Indexer):
         limit(dtypes in _FACTOR_DTYPES[kind], "weights, query_dequant_scale and key_dequant_scale", needed, dtypes)
         limit(self.sparse_count <= 2048, "sparse_count", "be at most 2048", self.sparse_count)
         for name in ("key", "key_dequant_scale"):
-            limit_contiguous(name, getattr(self, name), self.layout.paged)
+            limit_contiguous(name, getattr(self, name), self.token_layout.paged)
 
     def shapes(self) -> Tensor:
         return self.empty_indices()

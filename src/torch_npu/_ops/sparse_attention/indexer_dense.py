@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._card.chips import A2_A3
-from torch_npu._ops.attention.layouts import length_of
-from torch_npu._ops.attention.training_call import require_3d_or_4d
+from torch_npu._ops.attention.layouts import length_of, require_3d_or_4d
 from torch_npu._ops.call import leave_unwritten
 from torch_npu._ops.checks import limit_dtype, require, require_shape
 from torch_npu._ops.registry import fused
@@ -27,15 +26,15 @@ class _Dense(IndexerTraining):
         return (*self.query_index.shape[:-3], self.key_index.shape[-2], self.query_index.shape[-3])
 
     def check(self) -> None:
-        require(self.described.sparse_mode == 3, "sparse_mode", "be 3", self.sparse_mode)
+        require(self.token_layout.sparse_mode == 3, "sparse_mode", "be 3", self.sparse_mode)
         super().check()
-        for rows, columns in self.described.spans(self.query_index, self.key_index):
+        for rows, columns in self.token_layout.spans(self.query_index, self.key_index):
             sizes = length_of(rows), length_of(columns)
             require(sizes[0] <= sizes[1], "each sequence", "have no more queries than keys", sizes)
 
     def chunks(self, elements_per_key: int) -> Iterator[tuple[slice, slice, Tensor]]:
         """A few rows at a time, with the keys that any of them sees, and which of those each does not."""
-        for sequence in self.described.sequences(self.query_index, self.key_index):
+        for sequence in self.token_layout.sequences(self.query_index, self.key_index):
             for rows, visible in sequence.chunks(elements_per_key * len(sequence.slots)):
                 first, keys = int(sequence.slots[0]), int(visible[-1])
                 yield rows, slice(first, first + keys), torch.arange(keys, device="cpu") >= visible
@@ -66,7 +65,7 @@ class DenseIndexerStatistics(_Dense):
             top.view(-1)[rows] = peak = scores.amax(1)
             total.view(-1)[rows] = scores.sub_(peak[:, None]).exp_().sum(1)
         for result in (top, total):
-            leave_unwritten(result.view(-1)[self.described.spans(self.query_index, self.key_index)[-1][0].stop :])
+            leave_unwritten(result.view(-1)[self.token_layout.spans(self.query_index, self.key_index)[-1][0].stop :])
         return top, total
 
 

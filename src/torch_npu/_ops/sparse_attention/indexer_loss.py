@@ -9,8 +9,7 @@ from torch import Tensor
 
 from torch_npu._card.chips import A2_A3
 from torch_npu._card.dtypes import FLOATS
-from torch_npu._ops.attention.layouts import length_of
-from torch_npu._ops.attention.training_call import require_3d_or_4d
+from torch_npu._ops.attention.layouts import length_of, require_3d_or_4d
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_shape
 from torch_npu._ops.registry import fused
@@ -35,24 +34,24 @@ class IndexerTraining(FusedCall):
     most_queries = _LONGEST
 
     @cached_property
-    def described(self) -> Layout:
+    def token_layout(self) -> Layout:
         layout, names = self.layout or "BSND", ("layout", "layout", "actual_seq_qlen", "actual_seq_klen")
         lengths = (self.actual_seq_qlen, self.actual_seq_klen) if layout == "TND" else (None, None)
         return Layout(layout, layout, *lengths, names, 3 if self.sparse_mode is None else self.sparse_mode)
 
     def check(self) -> None:
         query, key = self.query_index, self.key_index
-        self.described.check(query, key)
+        self.token_layout.check(query, key)
         for name, tensor in (("actual_seq_qlen", query), ("actual_seq_klen", key)):
             if tensor.dim() == 4 and (given := getattr(self, name)):
                 batch, length = tensor.shape[:2]
                 whole = [length] * batch, [length * (index + 1) for index in range(batch)]
                 require(list(given) in whole, name, "describe whole sequences in layout BSND", given)
-        self.described.refuse_narrow_window(query, key, self.pre_tokens, self.next_tokens)
+        self.token_layout.refuse_narrow_window(query, key, self.pre_tokens, self.next_tokens)
         check_shapes(query, key, self.weights, "_index")
         check_dtypes(query, key, self.weights, "_index")
         limit(query.shape[-2] in (8, 16, 32, 64), "query_index", "have 8, 16, 32 or 64 heads", query.shape[-2])
-        spans = self.described.spans(query, key)
+        spans = self.token_layout.spans(query, key)
         limit(len(spans) <= 256, "query_index", "hold at most 256 sequences", len(spans))
         queries, keys = (max(map(length_of, each)) for each in zip(*spans, strict=True))
         limit(queries <= self.most_queries, "a sequence", f"have at most {self.most_queries} queries", queries)
@@ -72,7 +71,7 @@ class IndexerLoss(IndexerTraining):
         query, query_index = self.query, self.query_index
         for name in ("query", "query_rope", "key", "key_rope"):
             require_3d_or_4d(name, getattr(self, name))
-        self.described.check_ranks(query, self.key)
+        self.token_layout.check_ranks(query, self.key)
         fits = query_index.dim() == query.dim() and query_index.shape[:-2] == query.shape[:-2] and query_index.numel()
         require(fits, "query_index", f"have heads for the query's tokens, {list(query.shape[:-2])}", query_index.shape)
         require_shape("key_index", self.key_index, (*self.key.shape[:-2], 1, query_index.shape[-1]))
@@ -126,7 +125,7 @@ class SparseIndexerLoss(IndexerLoss):
         lse = (self.softmax_max.float() + self.softmax_sum.float().log()).reshape(*queries.shape[:2], 1)
         gradients = IndexerGradients(self.query_index, self.key_index, self.weights)
         loss = queries.new_zeros(1, dtype=torch.float64)
-        for chosen in selected.selections_of(self.described, self.query, self.key, self.sparse_indices):
+        for chosen in selected.selections_of(self.token_layout, self.query, self.key, self.sparse_indices):
             rows, slots, hidden = chosen
             scores = queries[rows].float() @ selected.take_joined(self.key, self.key_rope, slots).float().mT
             logs = scores.mul_(self.scale_value).sub_(lse[rows]).masked_fill_(hidden[:, None], -math.inf)

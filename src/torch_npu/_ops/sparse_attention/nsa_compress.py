@@ -17,14 +17,8 @@ from torch_npu._ops.registry import fused
 
 
 def check_windows(size: int, stride: int) -> None:
-    require(
-        stride > 0,
-        "compress_stride",
-        "be positive",
-        stride,
-        Code.VALUE,
-        upstream="compress_stride must be greater than 0.",
-    )
+    text = "compress_stride must be greater than 0."
+    require(stride > 0, "compress_stride", "be positive", stride, Code.VALUE, upstream=text)
     require(size > 0, "compress_block_size", "be positive", size)
     fits = size % 16 == stride % 16 == 0 and size >= stride
     limit(fits, "compress_block_size and compress_stride", "be multiples of 16, the first no smaller", (size, stride))

@@ -10,10 +10,9 @@ from torch_npu._card.chips import A2_A3
 from torch_npu._card.dtypes import MASKS
 from torch_npu._card.units import ceil_div
 from torch_npu._ops.attention.engine import Attended, attend
-from torch_npu._ops.attention.layouts import as_bnsd, length_of, spans_ending_at
+from torch_npu._ops.attention.layouts import COPIES, as_bnsd, length_of, pieces_of, spans_ending_at
 from torch_npu._ops.attention.paging import blocks_of_each
 from torch_npu._ops.attention.scoring import Scoring
-from torch_npu._ops.attention.training import COPIES
 from torch_npu._ops.checks import limit, limit_dtype, require
 from torch_npu._ops.registry import fused
 from torch_npu._ops.sparse_attention import sequences
@@ -34,12 +33,8 @@ class _Scores(NsaCall):
         size, stride, selected = self.compress_block_size, self.compress_stride, self.select_block_size
         check_windows(size, stride)
         fits = size % stride == selected % stride == 0 and selected >= size
-        require(
-            fits,
-            "select_block_size and compress_block_size",
-            f"be multiples of {stride}, the first no smaller",
-            (selected, size),
-        )
+        needed = f"be multiples of {stride}, the first no smaller"
+        require(fits, "select_block_size and compress_block_size", needed, (selected, size))
         limit(128 % group == 0, "each key head", "serve a number of query heads that divides 128", group)
 
     def importance(self, query: Tensor, key: Tensor, lse: Tensor, hidden: Tensor | None, blocks: int) -> Tensor:
@@ -138,8 +133,7 @@ class CompressedAttention(_Scores, Packed):
         self, indices: Tensor, q: Tensor, k: Tensor, found: Attended, hidden: Tensor | None, blocks: int
     ) -> None:
         step, lse = max(1, sequences.CHUNK_ELEMENTS // (self.head_num * k.shape[1])), found.lse[0]
-        for start in range(0, len(indices), step):
-            rows = slice(start, min(start + step, len(indices)))
+        for rows in pieces_of(slice(0, len(indices)), step):
             importance = self.importance(q[:, rows], k, lse[:, rows], None if hidden is None else hidden[rows], blocks)
             if self.topk_mask is not None:
                 importance.masked_fill_(self.topk_mask[rows, :blocks].bool(), math.inf)
@@ -168,12 +162,8 @@ class CompressedDecoding(_Scores, Paged):
         lengths, count, page = self.actual_cmp_seq_kvlen or [], self.select_block_count, self.page_block_size
         widths = self.pages("key").width, self.pages("value").width
         limit(len(lengths) <= 20, "query", "have at most 20 sequences", len(lengths))
-        limit(
-            widths[1] <= min(128, widths[0]) and widths[0] <= 192,
-            "the head sizes",
-            "be at most 192 and 128, the first no smaller",
-            widths,
-        )
+        fits = widths[1] <= min(128, widths[0]) and widths[0] <= 192
+        limit(fits, "the head sizes", "be at most 192 and 128, the first no smaller", widths)
         limit(page % 16 == 0 and page <= 128, "page_block_size", "be a multiple of 16, up to 128", page)
         limit(self.select_block_size <= 128, "select_block_size", "be at most 128", self.select_block_size)
         limit(self.compress_stride <= 64, "compress_stride", "be at most 64", self.compress_stride)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from torch_npu._card.chips import A2_A3
+from torch_npu._card.units import ceil_div
 from torch_npu._ops.attention.engine import Attended, attend, attend_backward
-from torch_npu._ops.attention.layouts import length_of
+from torch_npu._ops.attention.layouts import COPIES, length_of, pieces_of
 from torch_npu._ops.attention.paging import blocks_of_each
 from torch_npu._ops.attention.scoring import Scoring
-from torch_npu._ops.attention.training import COPIES
 from torch_npu._ops.checks import limit, limit_dtype, require, require_shape
 from torch_npu._ops.registry import fused
 from torch_npu._ops.sparse_attention import sequences
@@ -53,8 +53,7 @@ class _Selection(Packed):
         step = max(1, sequences.CHUNK_ELEMENTS // (heads * width * size * self.select_block_count))
         for span, columns in self.spans:
             _require_below(self.topk_indices[span], 0, length_of(columns) // size)
-            for start in range(span.start, span.stop, step):
-                rows = slice(start, min(start + step, span.stop))
+            for rows in pieces_of(span, step):
                 places = _places(self.topk_indices[rows], size) + columns.start
                 yield rows, places * heads + torch.arange(heads, device="cpu")[:, None]
 
@@ -185,20 +184,15 @@ class SelectDecoding(Paged):
         return self.query.new_empty(*self.query.shape[:-1], width * (self.head_num if self.layout == "BSH" else 1))
 
     def compute(self) -> Any:
-        out, lengths, page, size = (
-            self.shapes(),
-            self.actual_seq_kvlen or [],
-            self.page_block_size,
-            self.select_block_size,
-        )
+        out, lengths = self.shapes().zero_(), self.actual_seq_kvlen or []
+        page, size = self.page_block_size, self.select_block_size
         kv_heads, group = self.key_value_head_num, self.head_num // self.key_value_head_num
         head = torch.arange(kv_heads, device="cpu")[:, None]
         caches = [x.unflatten(2, (kv_heads, -1)) if x.dim() == 3 else x for x in (self.key, self.value)]
-        out.zero_()
         for number, table in enumerate(blocks_of_each(self.block_table, lengths, self.pages("key"))):
             indices = self.topk_indices[number].reshape(kv_heads, -1)
             indices = indices.masked_fill((indices == -1).cummax(1).values, -1)
-            _require_below(indices, -1, -(-lengths[number] // size))
+            _require_below(indices, -1, ceil_div(lengths[number], size))
             if not len(table):
                 continue
             places = _places(indices, size)

@@ -65,10 +65,10 @@ class QuantisedSparseAttention(SelectedAttention):
         require(key.shape[-1] == sum(_SIZES), "key", f"have a head size of {sum(_SIZES)}", key.shape)
         if kind is DType.hifloat8:
             limit(indices.shape[-1] == 2048, "sparse_indices", "list 2048 keys with hifloat8", indices.shape)
-        self.layout.limit_strides(key=key)
+        self.token_layout.limit_strides(key=key)
 
     def shapes(self) -> Tensor:
-        self.layout.check_ranks(self.query, self.key)
+        self.token_layout.check_ranks(self.query, self.key)
         return self.query.new_empty(*self.query.shape[:-1], self.query.shape[-1] - self.rope_head_dim)
 
     def compute(self) -> Tensor:

@@ -91,7 +91,7 @@ class SelectedAttention(FusedCall):
     largest_block: ClassVar[int]
 
     @cached_property
-    def layout(self) -> Layout:
+    def token_layout(self) -> Layout:
         names = "layout_query", "layout_kv", "actual_seq_lengths_query", "actual_seq_lengths_kv"
         lengths = self.actual_seq_lengths_query, self.actual_seq_lengths_kv
         return Layout(self.layout_query, self.layout_kv, *lengths, names, self.sparse_mode, self.block_table)
@@ -104,7 +104,7 @@ class SelectedAttention(FusedCall):
         require(layout in ("BSND", "TND"), "layout_query", "be BSND or TND", layout, upstream=text)
         text = f"When the layout of query is {layout}, the query dimension must be {len(layout)}, but got {query.dim()}"
         require(query.dim() == len(layout), "query", f"have {len(layout)} dimensions", query.shape, upstream=text)
-        self.layout.check(query, key)
+        self.token_layout.check(query, key)
         check_selection(query, self.sparse_indices, size)
         limit_window(self.pre_tokens, self.next_tokens)
         limit(self.attention_mode == 2, "attention_mode", "be 2", self.attention_mode)
@@ -116,7 +116,7 @@ class SelectedAttention(FusedCall):
             limit(heads in _POWERS_OF_TWO, "query", "have a number of heads that is a power of two, up to 128", heads)
             fits = size in _POWERS_OF_TWO and size <= self.largest_block
             limit(fits, "sparse_block_size", f"be a power of two, up to {self.largest_block}", size)
-        if self.layout.paged:
+        if self.token_layout.paged:
             limit(key.shape[1] % size == 0, "sparse_block_size", f"divide the block size, {key.shape[1]}", size)
         if self.sinks is not None:
             limit_chip(ONLY_950, "a call with sinks")
@@ -125,7 +125,7 @@ class SelectedAttention(FusedCall):
 
     def attend(self, query: Tensor, read: Callable[[Tensor], tuple[Tensor, Tensor]], width: int) -> tuple[Tensor, ...]:
         """`read` gives the keys and values in some slots. To the engine, each token is a batch with one query."""
-        chosen = selections_of(self.layout, self.query, self.key, self.sparse_indices, self.sparse_block_size)
+        chosen = selections_of(self.token_layout, self.query, self.key, self.sparse_indices, self.sparse_block_size)
         queries = by_token(query)[:, :, None]
         out = query.new_zeros(*queries.shape[:3], width)
         top = query.new_full(queries.shape[:3], NO_SCORE, dtype=torch.float32)
@@ -190,12 +190,13 @@ class SparseAttention(SelectedAttention):
         check_operands(self.query, self.key, self.query_rope, self.key_rope)
         require_shape("value", self.value, self.key.shape)
         limit_dtype("value", self.value, [self.query.dtype])
-        limit(not (self.layout.paged and self.return_softmax_lse), "return_softmax_lse", "be False in PA_BSND", True)
-        self.layout.limit_strides(key=self.key, value=self.value, key_rope=self.key_rope)
+        if self.token_layout.paged:
+            limit(not self.return_softmax_lse, "return_softmax_lse", "be False in PA_BSND", True)
+        self.token_layout.limit_strides(key=self.key, value=self.value, key_rope=self.key_rope)
 
     def shapes(self) -> tuple[Tensor, ...]:
         query = self.query
-        self.layout.check_ranks(query, self.key)
+        self.token_layout.check_ranks(query, self.key)
         shape = statistics_shape(query, self.key.shape[-2]) if self.return_softmax_lse else (0,)
         return query.new_empty(query.shape), *(query.new_empty(shape, dtype=torch.float32) for _ in range(2))
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._ops.attention.engine import Attended, attend_backward
+from torch_npu._ops.attention.layouts import require_3d_or_4d
 from torch_npu._ops.attention.scoring import Scoring
-from torch_npu._ops.attention.training_call import require_3d_or_4d
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit_dtype, require, require_shape
 from torch_npu._ops.registry import fused
@@ -50,7 +50,7 @@ class SparseAttentionGrad(FusedCall):
     attention_mode: int | None  # upstream does not pass it to the card
 
     @cached_property
-    def described(self) -> Layout:
+    def token_layout(self) -> Layout:
         layout, names = self.layout or "BSND", ("layout", "layout", "actual_seq_qlen", "actual_seq_kvlen")
         mode = 3 if self.sparse_mode is None else self.sparse_mode
         return Layout(layout, layout, self.actual_seq_qlen, self.actual_seq_kvlen, names, mode)
@@ -59,7 +59,7 @@ class SparseAttentionGrad(FusedCall):
         query, key, top = self.query, self.key, self.softmax_max
         for name in _SOURCES:
             require_3d_or_4d(name, getattr(self, name))
-        self.described.check(query, key)
+        self.token_layout.check(query, key)
         selected.check_selection(query, self.sparse_indices, self.sparse_block_size)
         selected.check_operands(query, key, self.query_rope, self.key_rope)
         require_shape("value", self.value, key.shape)
@@ -76,8 +76,8 @@ class SparseAttentionGrad(FusedCall):
 
     def compute(self) -> tuple[Tensor, ...]:
         query, key, value = self.query, self.key, self.value
-        self.described.refuse_narrow_window(query, key, self.pre_tokens, self.next_tokens)
-        chosen = selected.selections_of(self.described, query, key, self.sparse_indices, self.sparse_block_size)
+        self.token_layout.refuse_narrow_window(query, key, self.pre_tokens, self.next_tokens)
+        chosen = selected.selections_of(self.token_layout, query, key, self.sparse_indices, self.sparse_block_size)
         joined = selected.joined(query, self.query_rope)
         queries, grad, out = (by_token(x)[:, :, None] for x in (joined, self.d_out, self.out))
         top, total = (x.float().reshape(queries.shape[:3]) for x in (self.softmax_max, self.softmax_sum))

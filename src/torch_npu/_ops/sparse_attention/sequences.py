@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._card.per_chip import PerChip
-from torch_npu._ops.attention.layouts import length_of, spans_ending_at
+from torch_npu._ops.attention.layouts import length_of, pieces_of, spans_ending_at
 from torch_npu._ops.attention.paging import Pages, blocks_of_each, check_table, limit_contiguous
 from torch_npu._ops.checks import (
     limit,
@@ -40,8 +40,7 @@ class Sequence(NamedTuple):
     def chunks(self, elements_per_row: int) -> Iterator[tuple[slice, Tensor]]:
         """A few rows at a time, with the number of leading keys that each may see."""
         step, keys = max(1, CHUNK_ELEMENTS // max(1, elements_per_row)), len(self.slots)
-        for start in range(self.rows.start, self.rows.stop if keys else 0, step):
-            rows = slice(start, min(start + step, self.rows.stop))
+        for rows in pieces_of(self.rows, step) if keys else ():
             later_rows = self.rows.stop - 1 - torch.arange(rows.start, rows.stop, device="cpu")
             yield rows, (keys - later_rows * self.causal).clamp_(min=0)[:, None]
 
