@@ -1,7 +1,7 @@
 """Depthwise causal convolutions: over whole sequences with a mask, and over new tokens with a cache of earlier ones."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -101,6 +101,16 @@ class MaskedConvBackward(MaskedConv):
         return dx.to(dtype), torch.stack(taps).to(dtype)
 
 
+class _Progress(NamedTuple):
+    """One sequence's entries in the tensors of these names."""
+
+    num_accepted_tokens: int | None = None
+    num_computed_tokens: int | None = None
+    initial_state_idx: int = 0
+    block_idx_first_scheduled_token: int = 0
+    block_idx_last_scheduled_token: int = 0
+
+
 @fused(
     "npu_fused_causal_conv1d(Tensor x, Tensor weight, Tensor(a!) conv_states, *, Tensor? query_start_loc=None,"
     " Tensor? cache_indices=None, Tensor? initial_state_mode=None, Tensor? bias=None, Tensor? num_accepted_tokens=None,"
@@ -196,10 +206,9 @@ class CachedConv(FusedCall):
         writes: list[tuple[int, Tensor]] = []
         for batch, (start, end) in enumerate(itertools.pairwise(starts)):
             require(0 <= start <= end <= len(x), "query_start_loc", f"rise within the {len(x)} tokens", [start, end])
-            own = {name: column[batch] for name, column in columns.items()}
-            result = self._sequence(
-                x[start:end], [batch] if lines is None else lines[batch].flatten().tolist(), own, writes
-            )
+            progress = _Progress(**{name: column[batch] for name, column in columns.items()})
+            own_lines = [batch] if lines is None else lines[batch].flatten().tolist()
+            result = self._sequence(x[start:end], own_lines, progress, writes)
             if result is not None:
                 y.flatten(0, -2)[start:end] = result
         for line, rows in writes:
@@ -213,33 +222,35 @@ class CachedConv(FusedCall):
         return lines[block]
 
     def _sequence(
-        self, x: Tensor, lines: list[int], own: dict[str, int], writes: list[tuple[int, Tensor]]
+        self, x: Tensor, lines: list[int], progress: _Progress, writes: list[tuple[int, Tensor]]
     ) -> Tensor | None:
-        kept, room, done = len(self.weight) - 1, self.conv_states.shape[1], own.get("num_computed_tokens")
-        initial, last = own.get("initial_state_idx", 0), own.get("block_idx_last_scheduled_token", 0)
+        kept, room = len(self.weight) - 1, self.conv_states.shape[1]
+        accepted, done, initial, first, last = progress
         if not len(x) or lines[initial : initial + 1] == [-1 if self.pad_slot_id is None else self.pad_slot_id]:
             return None
         history = self.conv_states[self._line(lines, initial)]
         if done == 0:
             history = torch.zeros_like(history[:kept])
-        elif "num_accepted_tokens" in own and room > kept:
-            accepted, most = own["num_accepted_tokens"], room - kept + 1
+        elif accepted is not None and room > kept:
+            most = room - kept + 1
             require(1 <= accepted <= most, "num_accepted_tokens", f"be from 1 to {most}", accepted)
             history = history[: accepted - 1 + kept]
         padded = torch.cat([history, x])
         writes.append((self._line(lines, last), padded[-room:]))
         padded = padded[len(history) - kept :]
         if self.has_blocks:
+            assert done is not None
             # Each block that these tokens complete keeps the state at its end.
             size = self.block_size or 128
-            latest = len(x) - 1 - (own["num_computed_tokens"] + len(x) - 1) % size
-            for block in range(own["block_idx_first_scheduled_token"], last):
+            latest = len(x) - 1 - (done + len(x) - 1) % size
+            for block in range(first, last):
                 boundary = latest - (last - block - 1) * size
                 require(boundary > 0, "the scheduled blocks", f"end within the sequence's {len(x)} tokens", block)
                 writes.append((self._line(lines, block), padded[boundary : boundary + kept]))
         y = _convolve(padded, self.weight)
         if self.conv_mode == "pangu":
-            y[: max(kept - own["num_computed_tokens"], 0)] = 0
+            assert done is not None
+            y[: max(kept - done, 0)] = 0
         return y.add_(x) if self.residual_connection else y
 
 

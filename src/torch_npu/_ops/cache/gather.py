@@ -1,7 +1,6 @@
 """Reading whole sequences out of a paged cache."""
 
-from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -9,20 +8,20 @@ from torch import Tensor
 from torch_npu._card.dtypes import INDICES
 from torch_npu._card.errors import aclnn_failure
 from torch_npu._core import dispatch
+from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.cache import pages
-from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import limit_dtype, refuse, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
 
-LENGTHS = "no negative lengths or offsets"
+_LENGTHS = "no negative lengths or offsets"
 
 
 @fused(
     "npu_gather_pa_kv_cache(Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens, Tensor(a!) key,"
     " Tensor(b!) value, *, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False) -> ()",
-    needs_values=LENGTHS,
+    needs_values=_LENGTHS,
 )
-class Gather(FusedCall):
+class Gather(VersionedCall):
     """Sequences follow one another until the results are full. A block that does not exist reads as zeros."""
 
     key_cache: Tensor
@@ -33,7 +32,8 @@ class Gather(FusedCall):
     value: Tensor
     seq_offset: Tensor | None
     is_seq_lens_cumsum: bool
-    names: tuple[str, str, str] = "block_tables", "seq_lens", "seq_offset"
+
+    needs_one_index_dtype = True
 
     def check(self) -> None:
         key, value, tables, nz = self.key, self.value, self.block_tables, pages.has_nz_format(self.key_cache)
@@ -45,16 +45,16 @@ class Gather(FusedCall):
         blocks, value_blocks = ((len(cache), cache.shape[1 + nz]) for cache in (self.key_cache, self.value_cache))
         require(blocks[1], "key_cache", "have a block size above 0", self.key_cache.shape)
         require(value_blocks == blocks, "value_cache", "have the blocks of key_cache", self.value_cache.shape)
-        for name, tensor in zip(self.names, (tables, self.seq_lens, self.seq_offset), strict=True):
-            limit_dtype(name, tensor, INDICES)
-        if self.seq_lens.dtype is not tables.dtype and self.names is Gather.names:
+        for field in ("block_tables", "seq_lens", "seq_offset"):
+            limit_dtype(self.name(field), getattr(self, field), INDICES)
+        if self.seq_lens.dtype is not tables.dtype and self.needs_one_index_dtype:
             # CANN's words, as a card printed them.
             kinds = [f"DT_{str(tensor.dtype).removeprefix('torch.').upper()}" for tensor in (tables, self.seq_lens)]
             text = f"The data type of blockTables[{kinds[0]}] and seqLens[{kinds[1]}] are not equal."
             refuse(aclnn_failure("aclnnGatherPaKvCache", text))
-        require_rank(self.names[0], tables, 2)
-        require_shape(self.names[1], self.seq_lens, (len(tables) + self.is_seq_lens_cumsum,))
-        require_shape(self.names[2], self.seq_offset, (len(tables),))
+        require_rank(self.name("block_tables"), tables, 2)
+        require_shape(self.name("seq_lens"), self.seq_lens, (len(tables) + self.is_seq_lens_cumsum,))
+        require_shape(self.name("seq_offset"), self.seq_offset, (len(tables),))
 
     def shapes(self) -> Any:
         return None
@@ -64,9 +64,9 @@ class Gather(FusedCall):
         keys, values = pages.by_slot(self.key_cache, nz), pages.by_slot(self.value_cache, nz)
         block_count, block_size = keys.shape[:2]
         lengths = self.seq_lens.long().diff() if self.is_seq_lens_cumsum else self.seq_lens.long()
-        for name, tensor in zip(self.names[1:], (lengths, offsets), strict=True):
+        for field, tensor in (("seq_lens", lengths), ("seq_offset", offsets)):
             if tensor is not None and tensor.numel():
-                require(tensor.min() >= 0, name, "give no negative count of tokens", int(tensor.min()))
+                require(tensor.min() >= 0, self.name(field), "give no negative count of tokens", int(tensor.min()))
 
         ends = lengths.clamp(max=len(key)).cumsum(0)
         tokens = torch.arange(min(len(key), int(ends[-1]) if len(ends) else 0), device=key.device)
@@ -87,7 +87,7 @@ class Gather(FusedCall):
 @fused(
     "npu_gather_pa_kv_cache_functional(Tensor key_cache, Tensor value_cache, Tensor block_tables, Tensor seq_lens,"
     " Tensor key, Tensor value, *, Tensor? seq_offset=None, bool is_seq_lens_cumsum=False) -> (Tensor, Tensor)",
-    needs_values=LENGTHS,
+    needs_values=_LENGTHS,
 )
 class GatherIntoCopies(Gather):
     def shapes(self) -> tuple[Tensor, Tensor]:
@@ -104,40 +104,21 @@ class GatherIntoCopies(Gather):
     " Tensor? seq_starts=None, bool cumsum=False, Tensor(a!) key, Tensor(b!) value) -> (Tensor(a!), Tensor(b!))",
     writes=("key", "value"),
     namespace="atb",
-    needs_values=LENGTHS,
+    needs_values=_LENGTHS,
 )
-class PagedCacheLoad(FusedCall):
-    key_cache: Tensor
-    value_cache: Tensor
+class PagedCacheLoad(Gather):
     block_table: Tensor
     context_lens: Tensor
     seq_starts: Tensor | None
     cumsum: bool
-    key: Tensor
-    value: Tensor
 
-    @cached_property
-    def gather(self) -> Gather:
-        return Gather(
-            key_cache=self.key_cache,
-            value_cache=self.value_cache,
-            block_tables=self.block_table,
-            seq_lens=self.context_lens,
-            key=self.key,
-            value=self.value,
-            seq_offset=self.seq_starts,
-            is_seq_lens_cumsum=self.cumsum,
-            names=("block_table", "context_lens", "seq_starts"),
-        )
-
-    def check(self) -> None:
-        self.gather.check()
-
-    def shapes(self) -> None:
-        return None
-
-    def compute(self) -> None:
-        self.gather.compute()
+    needs_one_index_dtype = False
+    names: ClassVar = {
+        "block_tables": "block_table",
+        "seq_lens": "context_lens",
+        "seq_offset": "seq_starts",
+        "is_seq_lens_cumsum": "cumsum",
+    }
 
 
 def _load_into_new(
@@ -153,9 +134,8 @@ def _load_into_new(
     counts = lengths.flatten().tolist()
     if min(counts, default=0) < 0:
         raise RuntimeError("Invalid context_lens: negative value encountered")
-    key, value = (
-        cache.new_empty((sum(counts[-1:] if cumsum else counts), *cache.shape[2:])) for cache in (keys, values)
-    )
+    tokens = sum(counts[-1:] if cumsum else counts)
+    key, value = (cache.new_empty((tokens, *cache.shape[2:])) for cache in (keys, values))
     load = torch.ops.atb.npu_paged_cache_load.out
     return load(keys, values, table, lengths, seq_starts=seq_starts, cumsum=cumsum, key=key, value=value)
 

@@ -66,8 +66,3 @@ def write(slots_name: str, slots: Tensor, *, nz: bool, **pairs: tuple[Tensor, Te
     places = slots[real].long()
     for pages, rows in writes:
         pages[places // pages.shape[1], places % pages.shape[1]] = rows if len(real) == len(rows) else rows[real]
-
-
-def store(slots_name: str, slots: Tensor, *, nz: bool, **pairs: tuple[Tensor, Tensor]) -> None:
-    check_store(slots_name, slots, nz=nz, **pairs)
-    write(slots_name, slots, nz=nz, **pairs)

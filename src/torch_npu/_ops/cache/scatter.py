@@ -15,7 +15,14 @@ _COMPRESSION = ("compress_lens", "compress_seq_offsets", "seq_lens")
 _SLOTS = "slots in range"
 
 
-class _Scatter(FusedCall):
+@fused(
+    "npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, Tensor? compress_lens=None,"
+    " Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, Tensor(a!) key_cache) -> Tensor(a!)",
+    writes=("key_cache",),
+    missing=_COMPRESSION,
+    needs_values=_SLOTS,
+)
+class ScatterKeys(FusedCall):
     key: Tensor
     key_cache: Tensor
     slot_mapping: Tensor
@@ -48,17 +55,6 @@ class _Scatter(FusedCall):
 
 
 @fused(
-    "npu_scatter_pa_cache.value(Tensor key, Tensor slot_mapping, *, Tensor? compress_lens=None,"
-    " Tensor? compress_seq_offsets=None, Tensor? seq_lens=None, Tensor(a!) key_cache) -> Tensor(a!)",
-    writes=("key_cache",),
-    missing=_COMPRESSION,
-    needs_values=_SLOTS,
-)
-class ScatterKeys(_Scatter):
-    pass
-
-
-@fused(
     "npu_scatter_pa_kv_cache(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache,"
     " Tensor slot_mapping, *, Tensor? compress_lens=None, Tensor? compress_seq_offsets=None, Tensor? seq_lens=None,"
     " str? cache_mode='PA_NZ') -> ()",
@@ -66,7 +62,7 @@ class ScatterKeys(_Scatter):
     missing=_COMPRESSION,
     needs_values=_SLOTS,
 )
-class ScatterKeysAndValues(_Scatter):
+class ScatterKeysAndValues(ScatterKeys):
     value: Tensor
     value_cache: Tensor
     cache_mode: str | None

@@ -44,7 +44,7 @@ class _Attention(FusedCall):
 
     def check(self) -> None:
         q, text = self.query_layer, "query_layer must be at least 4-dimensional"
-        require(q.dim() == 4, "query_layer", "have 4 dimensions", q.shape, upstream=text * (q.dim() < 4))
+        require(q.dim() == 4, "query_layer", "have 4 dimensions", q.shape, upstream=text if q.dim() < 4 else "")
         limit_dtype("query_layer", q, [torch.float16])
         require_shape("key_layer", self.key_layer, q.shape)
         require_shape("value_layer", self.value_layer, q.shape)
@@ -77,11 +77,8 @@ class AttentionScore(_Attention):
 
     def shapes(self) -> Any:
         empty = self.query_layer.new_empty
-        return (
-            empty(self.row_shape()),
-            (softmax := empty(self.score_shape())),
-            empty(softmax.numel(), dtype=torch.uint8),
-        )
+        softmax = empty(self.score_shape())
+        return empty(self.row_shape()), softmax, empty(softmax.numel(), dtype=torch.uint8)
 
     def compute(self) -> Any:
         scores = product(self.query_layer.float(), self.key_layer.mT).mul_(self.half_scale()).add_(self.attention_mask)

@@ -122,13 +122,8 @@ class MultiHeadAttention(_Layer):
 
     def check(self) -> None:
         super().check()
-        scores = self.step_shapes()[2]
-        require(
-            broadcasts_to(self.attn_mask.shape, scores),
-            "attn_mask",
-            f"broadcast to {list(scores)}",
-            self.attn_mask.shape,
-        )
+        shape, scores = self.attn_mask.shape, self.step_shapes()[2]
+        require(broadcasts_to(shape, scores), "attn_mask", f"broadcast to {list(scores)}", shape)
 
     def shapes(self) -> tuple[Tensor, ...]:
         (queries, keys, scores), empty = self.step_shapes(), self.query.new_empty

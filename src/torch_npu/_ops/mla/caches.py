@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_npu._card import findings
 from torch_npu._card.units import ceil_div
-from torch_npu._ops.cache.pages import store
+from torch_npu._ops.cache import pages
 from torch_npu._ops.checks import note, require, require_shape
 
 
@@ -29,9 +29,9 @@ def slots_in_blocks(name: str, blocks: Tensor, lengths: list[int], cache: Tensor
 
 def check_caches(*, nz: bool, **pairs: tuple[int, Tensor]) -> None:
     """Takes (width of a token, cache) pairs."""
-    pages = next(iter(pairs.values()))[1].shape[:2]
+    blocks = next(iter(pairs.values()))[1].shape[:2]
     for name, (width, cache) in pairs.items():
-        require_shape(f"{name}_cache", cache, (*pages, 1, width))
+        require_shape(f"{name}_cache", cache, (*blocks, 1, width))
         if nz:
             fits = width * cache.itemsize % 32 == 0 and cache[:1].is_contiguous()
             require(fits, f"{name}_cache", "have contiguous blocks and tokens of whole 32-byte runs", cache.shape)
@@ -47,4 +47,5 @@ def write(slots_name: str, slots: Tensor, *, nz: bool, **pairs: tuple[Tensor, Te
             run = 32 // cache.itemsize
             cache = cache.view(len(cache), tokens.shape[-1] // run, cache.shape[1], run)
         writes[name] = tokens.flatten(0, -2)[:, None], cache
-    store(slots_name, slots, nz=nz, **writes)
+    pages.check_store(slots_name, slots, nz=nz, **writes)
+    pages.write(slots_name, slots, nz=nz, **writes)

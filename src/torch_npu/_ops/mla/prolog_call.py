@@ -132,9 +132,8 @@ class PrologCall(FusedCall):
         elif len(tokens) == 2:
             require_block_count("cache_index", index, [tokens[1]] * tokens[0], self.kv_cache)
         else:
-            require_rank(
-                "actual_seq_len", required("actual_seq_len", self.actual_seq_len, f"{mode} and a 2-D token_x"), 1
-            )
+            ends = required("actual_seq_len", self.actual_seq_len, f"{mode} and a 2-D token_x")
+            require_rank("actual_seq_len", ends, 1)
         check_caches(nz=self.cache_mode.endswith("NZ"), **pairs)
 
     def _check_modes(self) -> None:

@@ -85,12 +85,16 @@ class PrologV2(PrologCall):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        weights = QUERY_WEIGHT_ONLY if self.weight_uq_qr.dtype == torch.int8 else PLAIN
-        weights, scale = INT8 if self.token_x.dtype == torch.int8 else weights, self.quant_scale_ckv
-        cache = 0 if scale is None or weights == PLAIN else PER_TENSOR if weights == INT8 else PER_CHANNEL
-        self.weight_quant_mode, self.kv_cache_quant_mode = weights, cache
-        self.query_quant_mode, self.given_scale = int(cache == PER_TENSOR), scale
-        if scale is not None and cache == PER_TENSOR:  # it has a place for each channel, and the card reads the first
+        if self.token_x.dtype == torch.int8:
+            weights, cache = INT8, PER_TENSOR
+        elif self.weight_uq_qr.dtype == torch.int8:
+            weights, cache = QUERY_WEIGHT_ONLY, PER_CHANNEL
+        else:
+            weights, cache = PLAIN, 0
+        self.given_scale = scale = self.quant_scale_ckv
+        self.weight_quant_mode, self.kv_cache_quant_mode = weights, 0 if scale is None else cache
+        self.query_quant_mode = int(self.quantises_query)
+        if scale is not None and self.quantises_query:  # it has a place for each channel, and the card reads the first
             self.quant_scale_ckv = scale.flatten()[:1]
 
     def check(self) -> None:
