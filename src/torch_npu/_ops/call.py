@@ -17,7 +17,7 @@ class FusedCall:
     `cached_property`. It is no dataclass, since making several hundred of those takes longer than the whole import.
     """
 
-    def __init__(self, **arguments: Any) -> None:
+    def __init__(self, /, **arguments: Any) -> None:
         self.__dict__ = arguments
 
     def check(self) -> None:

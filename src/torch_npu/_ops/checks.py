@@ -10,8 +10,12 @@ from torch import Tensor
 from torch_npu._card import findings, runtime
 from torch_npu._card.chips import Family
 from torch_npu._card.errors import Code, aclnn_failure, refusal
+from torch_npu._card.per_chip import PerChip
 from torch_npu._card.rules.cann import MAX_RANK
 from torch_npu._ops.upstream import APIS
+
+# The limits that upstream's pages give on sizes, dtypes and layouts are mostly those of the chips before the 950.
+HAS_PAGE_LIMITS = PerChip(True, A5=False)
 
 running_op: ContextVar[str] = ContextVar("running_op", default="")
 running_args: ContextVar[tuple[object, ...]] = ContextVar("running_args", default=())

@@ -12,10 +12,9 @@ from torch_npu._card.errors import Code
 from torch_npu._card.per_chip import PerChip
 from torch_npu._card.units import ceil_div
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_shape, required
+from torch_npu._ops.checks import HAS_PAGE_LIMITS, limit, limit_dtype, not_emulated, require, require_shape, required
 from torch_npu._ops.communication.product import (
     FLOAT8_BIAS,
-    HAS_DOCUMENTED_LIMITS,
     Factor,
     check_product,
     float_dtype,
@@ -112,7 +111,7 @@ class MatmulAllReduce(FusedCall):
             text = f"x3 with shape {own} doesn't match the output shape {shape}"
             require(own == shape, "x3", f"have shape {shape}", self.x3.shape, upstream=text)
             limit_dtype("x3", self.x3, [dtype])
-        if HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             self._limit_on_a2(ranks.size)
         if self.comm_quant_mode or self.comm_quant_scale_1 is not None or self.comm_quant_scale_2 is not None:
             not_emulated(_QUANTIZED_TRANSFER)

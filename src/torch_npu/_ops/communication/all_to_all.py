@@ -11,15 +11,16 @@ from torch_npu._card.chips import A2_AND_LATER, Family
 from torch_npu._card.dtypes import HALF
 from torch_npu._card.errors import Code
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_dtype, limit_not_empty, not_emulated, require, require_shape
-from torch_npu._ops.communication.product import (
-    FLOAT8_BIAS,
-    HAS_DOCUMENTED_LIMITS,
-    Factor,
-    check_product,
-    float_dtype,
-    product,
+from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
+    limit,
+    limit_dtype,
+    limit_not_empty,
+    not_emulated,
+    require,
+    require_shape,
 )
+from torch_npu._ops.communication.product import FLOAT8_BIAS, Factor, check_product, float_dtype, product
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.quant.dtypes import FP8_KINDS, DType, kind_of, require_kind, resolve, storage_dtype
 from torch_npu._ops.quant.scaling import quantize_rows
@@ -75,7 +76,7 @@ class _Traded(FusedCall):
         require_shape("bias", self.bias, x2.shape[1:])
         limit_dtype("x1", x1, HALF)
         limit_dtype("x2", x2, [x1.dtype])
-        if HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             limit(depth <= 65535, "x2", "have at most 65535 rows", x2.shape)
             limit_dtype("bias", self.bias, [torch.float32 if x1.dtype is torch.bfloat16 else x1.dtype])
 

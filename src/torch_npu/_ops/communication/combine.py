@@ -7,20 +7,27 @@ from torch import Tensor
 
 from torch_npu._card.chips import A2_AND_LATER, Family
 from torch_npu._card.dtypes import HALF
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_choice, require_shape, required
+from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
+    limit,
+    limit_dtype,
+    not_emulated,
+    require,
+    require_choice,
+    require_shape,
+    required,
+)
 from torch_npu._ops.communication.expert_limits import EXPERT_IDS, TENSOR_PARALLEL, check_experts, require_matrices
 from torch_npu._ops.communication.placement import ExpertCall, Routes
-from torch_npu._ops.communication.product import HAS_DOCUMENTED_LIMITS
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.moe import router
-from torch_npu._ops.moe.router import transposing_order
 from torch_npu._ops.norm.rms import rms_norm
 from torch_npu._ops.registry import fused
 
-QUANTIZED_TRANSFER = "quantised communication (comm_quant_mode)"
+_QUANTIZED_TRANSFER = "quantised communication (comm_quant_mode)"
 
 
-class Combining(ExpertCall):
+class _Combining(ExpertCall):
     expand_x: Tensor
     ep_send_counts: Tensor
     expert_scales: Tensor
@@ -62,10 +69,10 @@ class Combining(ExpertCall):
         limit_dtype("expand_x", x, HALF)
         require_shape("expert_scales", self.expert_scales, ids.shape)
         limit_dtype("expert_scales", self.expert_scales, [torch.float32])
-        if HAS_DOCUMENTED_LIMITS.here:  # vllm-ascend passes 4 on the 950
+        if HAS_PAGE_LIMITS.here:  # vllm-ascend passes 4 on the 950
             require_choice("comm_quant_mode", self.comm_quant_mode, (0, 2))
         if self.comm_quant_mode:
-            not_emulated(QUANTIZED_TRANSFER)
+            not_emulated(_QUANTIZED_TRANSFER)
         for reserved in ("activation_scale", "weight_scale", "group_list", *["shared_expert_x"] * (not self.is_v2)):
             require(getattr(self, reserved) is None, reserved, "be None, since it is reserved", "a tensor")
         limit_dtype("ep_send_counts", counts, [torch.int32])
@@ -93,7 +100,8 @@ class Combining(ExpertCall):
         active = self.active_choices()
         routes, sent = self.routes(active), self._counts()
         places, ranks = self._places(routes), Ranks("group_ep", self.group_ep)
-        rows = ranks.swap(self.expand_x[transposing_order(sent)], sent.sum(0).tolist(), routes.counts.sum(1).tolist())
+        by_rank = self.expand_x[router.transposing_order(sent)]
+        rows = ranks.swap(by_rank, sent.sum(0).tolist(), routes.counts.sum(1).tolist())
         weights = torch.constant_pad_nd(self.expert_scales.float(), (self.shared_experts, 0), 1.0)
         total = router.combine(rows, places, weights.where(places >= 0, 0.0), torch.float32)
         if self.shared_expert_x is not None:
@@ -147,10 +155,10 @@ class Combining(ExpertCall):
     " int shared_expert_rank_num=0, int global_bs=0, int out_dtype=0, int comm_quant_mode=0, int group_list_type=0)"
     " -> Tensor",
     chips=A2_AND_LATER,
-    missing=(TENSOR_PARALLEL, QUANTIZED_TRANSFER),
+    missing=(TENSOR_PARALLEL, _QUANTIZED_TRANSFER),
     needs_values=EXPERT_IDS,
 )
-class Combine(Combining):
+class Combine(_Combining):
     is_v2 = False
 
 
@@ -164,10 +172,10 @@ class Combine(Combining):
     ' int shared_expert_rank_num=0, int global_bs=0, int comm_quant_mode=0, str comm_alg="", int zero_expert_num=0,'
     " int copy_expert_num=0, int const_expert_num=0) -> Tensor",
     chips=A2_AND_LATER,
-    missing=(TENSOR_PARALLEL, QUANTIZED_TRANSFER, "elastic_info"),
+    missing=(TENSOR_PARALLEL, _QUANTIZED_TRANSFER, "elastic_info"),
     needs_values=EXPERT_IDS,
 )
-class CombineV2(Combining):
+class CombineV2(_Combining):
     assist_info_for_combine: Tensor
 
     def ordinals(self) -> tuple[str, Tensor]:
@@ -186,10 +194,10 @@ class CombineV2(Combining):
     " float norm_eps=1e-06, int zero_expert_num=0, int copy_expert_num=0, int const_expert_num=0)"
     " -> (Tensor, Tensor, Tensor)",
     chips=(Family.A3, Family.A5),
-    missing=(TENSOR_PARALLEL, QUANTIZED_TRANSFER, "elastic_info"),
+    missing=(TENSOR_PARALLEL, _QUANTIZED_TRANSFER, "elastic_info"),
     needs_values=EXPERT_IDS,
 )
-class CombineAddRmsNorm(Combining):
+class CombineAddRmsNorm(_Combining):
     residual_x: Tensor
     gamma: Tensor
     norm_eps: float
@@ -199,7 +207,7 @@ class CombineAddRmsNorm(Combining):
         (tokens, choices), hidden = self.expert_ids.shape, self.expand_x.shape[1]
         require_shape("residual_x", self.residual_x, (tokens, 1, hidden))
         require_shape("gamma", self.gamma, (hidden,))
-        if HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             limit(choices <= 8, "expert_ids", "have at most 8 columns", self.expert_ids.shape)
             for name, tensor in (("expand_x", self.expand_x), ("residual_x", self.residual_x), ("gamma", self.gamma)):
                 limit_dtype(name, tensor, [torch.bfloat16])

@@ -8,12 +8,21 @@ from torch_npu._card.dtypes import HALF
 from torch_npu._card.per_chip import PerChip
 from torch_npu._card.units import ceil_div, round_up
 from torch_npu._ops.call import leave_unwritten
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_choice, require_shape, required
+from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
+    limit,
+    limit_dtype,
+    not_emulated,
+    require,
+    require_choice,
+    require_shape,
+    required,
+)
 from torch_npu._ops.communication.expert_limits import EXPERT_IDS, TENSOR_PARALLEL, check_experts, require_matrices
 from torch_npu._ops.communication.placement import ExpertCall
-from torch_npu._ops.communication.product import HAS_DOCUMENTED_LIMITS
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.moe.router import invert, take, transposing_order
+from torch_npu._ops.quant.codec import writable
 from torch_npu._ops.quant.dtypes import FP4_KINDS, resolve, storage_dtype
 from torch_npu._ops.quant.scaling import quantize_rows
 from torch_npu._ops.registry import fused
@@ -84,7 +93,7 @@ class DispatchV2(ExpertCall):
         require(
             scales.shape[:1] == x.shape[:1], "scales", "have an entry for each token of a quantised x", scales.shape
         )
-        if HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             limit_dtype("x", x, (*HALF, torch.int32))
             limit(scales.dim() == 1 and scales.dtype is torch.float32, "scales", "be a float32 vector", scales.shape)
 
@@ -132,7 +141,7 @@ class DispatchV2(ExpertCall):
                 arrived = ranks.swap(rows, routes.counts.sum(1).tolist(), received.sum(1).tolist())
                 require(count <= room, "expert_ids", f"send a rank at most {room} rows", count)
                 destination[:count] = take(arrived, by_expert)
-            leave_unwritten((destination.view(torch.uint8) if destination.itemsize == 1 else destination)[count:])
+            leave_unwritten(writable(destination)[count:])
 
         tokens, scales = order // visits, self.scales
         rows, row_scales = take(x, tokens), None if scales is None or self.quant_mode else take(scales, tokens)

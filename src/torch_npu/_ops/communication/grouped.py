@@ -13,8 +13,7 @@ from torch_npu._aten import wide
 from torch_npu._card.chips import Family
 from torch_npu._card.dtypes import HALF
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_dtype, require, require_rank
-from torch_npu._ops.communication.product import HAS_DOCUMENTED_LIMITS
+from torch_npu._ops.checks import HAS_PAGE_LIMITS, limit, limit_dtype, require, require_rank
 from torch_npu._ops.communication.ranks import Ranks
 from torch_npu._ops.grouped.groups import multiply_rows
 from torch_npu._ops.moe.router import transposing_order
@@ -93,11 +92,9 @@ class _Plain(Exchange):
             limit_dtype(f"{name}_x", x, HALF)
             limit_dtype(f"{name}_weight", matrix, [x.dtype])
             is_sized = min(matrix.shape) > 0 and max(matrix.shape) < 65536
-            limit(
-                is_sized or not HAS_DOCUMENTED_LIMITS.here, f"{name}_weight", "have sizes from 1 to 65535", matrix.shape
-            )
+            limit(is_sized or not HAS_PAGE_LIMITS.here, f"{name}_weight", "have sizes from 1 to 65535", matrix.shape)
         self.check_counts()
-        if HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             limit(size in (8, 16, 32, 64, 128), "ep_world_size", "be 8, 16, 32, 64 or 128", size)
             is_few = len(weight) <= 32 and len(self.send_counts) <= 256
             limit(is_few, "gmm_weight", "have at most 32 experts, and 256 in all", weight.shape)

@@ -15,8 +15,6 @@ from torch_npu._ops.quant.dtypes import FLOAT_KINDS, DType, kind_of, require_kin
 from torch_npu._ops.quant.scaled_product import Operand, by_blocks, by_mx_blocks, multiply, read_group_sizes
 
 FLOAT8_BIAS = "a bias with 8-bit or 4-bit floats"
-# Upstream's pages for these ops give no limits for the 950.
-HAS_DOCUMENTED_LIMITS = PerChip(True, A5=False)
 _TAKES_FLOAT32_BIAS = PerChip(False, A5=True)
 _HAS_SMALL_FLOATS_AND_BLOCKS = PerChip(False, A5=True)
 
@@ -62,7 +60,7 @@ def float_dtype(argument: str, number: int) -> torch.dtype:
     return storage_dtype(kind)
 
 
-def limit_common(a: Factor, comm_turn: int, reduce_op: str = "sum") -> None:
+def limit_common(a: Factor, comm_turn: int, reduce_op: str) -> None:
     require(reduce_op == "sum", "reduce_op", "be 'sum'", reduce_op)
     limit(comm_turn == 0, "comm_turn", "be 0", comm_turn)
     is_transposed = a.matrix.stride(0) == 1 and not a.matrix.is_contiguous()

@@ -11,10 +11,9 @@ from torch_npu._card.dtypes import HALF
 from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.cache.pages import has_nz_format
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_dtype, not_emulated, on_this_chip, require
+from torch_npu._ops.checks import HAS_PAGE_LIMITS, limit, limit_dtype, not_emulated, on_this_chip, require
 from torch_npu._ops.communication.product import (
     FLOAT8_BIAS,
-    HAS_DOCUMENTED_LIMITS,
     Factor,
     check_product,
     float_dtype,
@@ -98,7 +97,7 @@ class _Linear(FusedCall):
         ):
             if is_given:
                 not_emulated(name)
-        if HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             limit(mode in ("ai_cpu", "aiv"), "comm_mode", "be 'ai_cpu' or 'aiv'", mode)
             if mode == "ai_cpu":
                 text = "When comm_mode is ai_cpu, quantization not supported."
@@ -111,7 +110,7 @@ class _Linear(FusedCall):
         check_product(a, b, self.bias, self.group_sizes)
 
     def limit_bias(self) -> None:
-        if self.bias is not None and HAS_DOCUMENTED_LIMITS.here:
+        if self.bias is not None and HAS_PAGE_LIMITS.here:
             limit(not self.bias.any(), "bias", "be None or zeros", "other values")
 
 

@@ -8,9 +8,17 @@ from torch import Tensor
 from torch_npu._card.chips import A2_AND_LATER
 from torch_npu._card.dtypes import INDICES, SCALE_WORDS
 from torch_npu._card.errors import Code
-from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_dtype, on_this_chip, require, require_integers, require_shape, required
+from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
+    limit,
+    limit_dtype,
+    on_this_chip,
+    require,
+    require_integers,
+    require_shape,
+    required,
+)
 from torch_npu._ops.grouped.groups import COUNTS, ENDS, GROUPS_FIT, check_group_list, read_groups
 from torch_npu._ops.grouped.product import Scales, scaled_product, split_product
 from torch_npu._ops.quant.codec import decode, unpacked_shape
@@ -26,9 +34,6 @@ from torch_npu._ops.quant.dtypes import (
 )
 from torch_npu._ops.quant.limits import limit_absent, limit_contiguous, limit_nz
 from torch_npu._ops.registry import fused
-
-# The page's limits on types and sizes are those of the chips before the 950.
-_HAS_PAGE_LIMITS = PerChip(True, A5=False)
 
 
 @fused(
@@ -123,7 +128,7 @@ class GroupedMatmulFinalizeRouting(FusedCall):
         limit_dtype("logit", self.logit, [torch.float32])
         limit_dtype("row_index", row_index, INDICES)
         limit_dtype("shared_input", shared, [torch.bfloat16])
-        if _HAS_PAGE_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             self.check_page_limits(m, experts, k, n)
 
     def check_page_limits(self, m: int, experts: int, k: int, n: int) -> None:

@@ -17,7 +17,7 @@ from torch_npu._ops.quant.dtypes import INT_KINDS, DType
 from torch_npu._ops.quant.scaled_product import multiply, sum_over_groups
 from torch_npu._ops.quant.scaling import spread
 
-TILE = 128
+_TILE = 128
 ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     0: lambda y: y,
     1: torch.relu_,
@@ -50,9 +50,9 @@ class Scales(NamedTuple):
             _check_mx("x", tokens, (m, k), 1)
             _check_mx("weight", scale, (k, n), 0)
         elif is_float and scale.dim() == 2:
-            require_shape("each group's scale", scale, (ceil_div(k, TILE), ceil_div(n, TILE)))
+            require_shape("each group's scale", scale, (ceil_div(k, _TILE), ceil_div(n, _TILE)))
             required("per_token_scale", tokens, "with a scale for each tile")
-            require_shape("each group's scale of x", tokens, (m, ceil_div(k, TILE)))
+            require_shape("each group's scale of x", tokens, (m, ceil_div(k, _TILE)))
         else:
             _check_runs("scale", scale, k, n)
             if self.scale is not None and self.antiquant_scale is not None:
@@ -81,7 +81,7 @@ def _check_mx(name: str, scale: Tensor | None, shape: tuple[int, int], axis: int
     mx.require_scale(f"each group's scale of {name}", scale, shape, axis)
 
 
-def write_product(out: Tensor, x: Tensor, weight: Tensor, scales: Scales, activation: int = 0) -> None:
+def write_product(out: Tensor, x: Tensor, weight: Tensor, scales: Scales, activation: int) -> None:
     """`x` and `weight` are decoded."""
     if scales.scale is None and scales.token_scale is None and x.is_floating_point():
         multiply_into(out, x, restored_weight(weight, scales, x.dtype), scales.bias)
@@ -115,7 +115,7 @@ def scaled_product(x: Tensor, weight: Tensor, scales: Scales) -> Tensor:
     if scale.itemsize == 1:
         y = _with_mx_scales(x, required("the scale of x", token_scale), 1) @ _with_mx_scales(weight, scale, 0)
     elif x.is_floating_point() and scale.dim() == 2:
-        y = sum_over_groups(x, weight, TILE, spread(scale.float(), 1, TILE, weight.shape[1]), token_scale)
+        y = sum_over_groups(x, weight, _TILE, spread(scale.float(), 1, _TILE, weight.shape[1]), token_scale)
     else:
         rows = torch.atleast_2d(decode_scale(scale))
         if scales.scale is not None and scales.antiquant_scale is not None:
@@ -162,9 +162,9 @@ def split_product(x: Tensor, weight: Tensor, scales: Scales, *, sums: torch.dtyp
 def block_of_terms(sizes: tuple[int, int, int], scale: Tensor, token_scale: Tensor | None, groups: int) -> int:
     """Checks the scales where the terms of the sum are split. Gives the terms in a block, or 0 for none."""
     (m, k, n), is_mx = sizes, scale.itemsize == 1
-    block = 2 * mx.BLOCK if is_mx else TILE
+    block = 2 * mx.BLOCK if is_mx else _TILE
     blocks, pair = k // block + groups, (2,) * is_mx
-    shapes = (blocks, n, 2) if is_mx else (blocks, ceil_div(n, TILE)), (m, blocks, *pair)
+    shapes = (blocks, n, 2) if is_mx else (blocks, ceil_div(n, _TILE)), (m, blocks, *pair)
     if is_mx or (token_scale is not None and (scale.shape, token_scale.shape) == shapes):
         require_shape("the scale of weight", scale, shapes[0])
         require_shape("the scale of x", required("the scale of x", token_scale, "with MX scales"), shapes[1])

@@ -24,7 +24,7 @@ from torch_npu._ops.grouped.groups import COUNTS, ENDS, GROUPS_FIT, check_group_
 from torch_npu._ops.grouped.product import Scales, scaled_product, split_product
 from torch_npu._ops.grouped.stacks import matrix_of, matrix_shape, untiled
 from torch_npu._ops.quant import mx
-from torch_npu._ops.quant.codec import decode, empty_codes, is_transposed, swaps_dims, unpacked_shape
+from torch_npu._ops.quant.codec import decode, empty_codes, is_transposed, swaps_dims, unpacked_shape, writable
 from torch_npu._ops.quant.dtypes import (
     BYTE_FLOAT_KINDS,
     FLOAT_KINDS,
@@ -41,12 +41,12 @@ from torch_npu._ops.quant.dtypes import (
     resolve,
     storage_dtype,
 )
+from torch_npu._ops.quant.glu import activate
 from torch_npu._ops.quant.limits import is_nz, limit_not_nz
 from torch_npu._ops.quant.scaling import quantize_rows
-from torch_npu._ops.quant.swiglu import activate
 from torch_npu._ops.registry import fused
 
-_PER_CHANNEL, _PER_GROUP, _MX = range(3)
+_PER_GROUP, _MX = 1, 2  # mode 0 has a scale for each channel
 _DECLARED_KINDS = (*FP4_KINDS, DType.hifloat8)
 _HAS_INT4 = PerChip(True, A5=False)
 
@@ -244,7 +244,7 @@ class GroupedMatmulSwigluQuantV2(FusedCall):
     def compute(self) -> tuple[Tensor, ...]:
         results, values, stack = self.shapes(), decode(self.x, self.kinds[0], -1), untiled(self.weight[0])
         groups = read_groups(self.group_list, self.group_list_type, len(self.group_list), len(values))
-        outs = [leave_rest(result.view(torch.uint8) if result.itemsize == 1 else result, groups) for result in results]
+        outs = [leave_rest(writable(result), groups) for result in results]
         for group in groups:
             if group.start == group.end:
                 continue

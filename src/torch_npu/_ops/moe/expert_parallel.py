@@ -6,9 +6,9 @@ from torch import Tensor
 from torch_npu._card.chips import A2_AND_LATER, Family
 from torch_npu._card.dtypes import FLOATS, HALF, INDICES
 from torch_npu._card.errors import Code
-from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.call import FusedCall, leave_unwritten
 from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
     limit,
     limit_choice,
     limit_dtype,
@@ -21,11 +21,9 @@ from torch_npu._ops.checks import (
     required,
 )
 from torch_npu._ops.moe import router
+from torch_npu._ops.quant.codec import writable
 from torch_npu._ops.quant.dtypes import FP4_KINDS, DType
 from torch_npu._ops.registry import fused
-
-# Upstream's pages for these ops give no limits for the 950.
-_HAS_DOCUMENTED_LIMITS = PerChip(True, A5=False)
 
 
 @fused(
@@ -59,7 +57,7 @@ class ReRouting(FusedCall):
         require_choice("idx_type", self.idx_type, (0, 1))
         if scales is not None:
             require(scales.shape[:1] == tokens.shape[:1], "per_token_scales", f"have {len(tokens)} rows", scales.shape)
-        if _HAS_DOCUMENTED_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             limit_dtype("tokens", tokens, (*HALF, torch.int8))
             limit(0 < tokens.shape[1] < 16384, "tokens", "have from 1 to 16383 columns", tokens.shape)
             limit_dtype("per_token_scales", scales, [torch.float32])
@@ -88,8 +86,7 @@ class ReRouting(FusedCall):
         tokens, scales, index, report = results = self.shapes()
         index[:used] = router.invert(order) if self.idx_type else order
         leave_unwritten(index[used:])
-        for result, source in ((tokens, self.tokens), (scales, self.per_token_scales)):
-            result = result.view(torch.uint8) if result.itemsize == 1 else result
+        for result, source in ((writable(tokens), self.tokens), (writable(scales), self.per_token_scales)):
             if source is not None:
                 result[:used] = source.view(result.dtype)[order]
             leave_unwritten(result[0 if source is None else used :])
@@ -129,7 +126,7 @@ class UpdateExpert(FusedCall):
             limit(table.shape[1] <= size + 1, "eplb_table", f"have from 2 to {size + 1} columns", table.shape)
         limit(0 < len(table) <= 1024, "eplb_table", "have from 1 to 1024 rows", table.shape)
         limit(0 < choices <= most, "expert_ids", f"have from 1 to {most} columns", ids.shape)
-        limit(0 < tokens <= 512 or not _HAS_DOCUMENTED_LIMITS.here, "expert_ids", "have from 1 to 512 rows", ids.shape)
+        limit(0 < tokens <= 512 or not HAS_PAGE_LIMITS.here, "expert_ids", "have from 1 to 512 rows", ids.shape)
         is_paired = (self.expert_scales is None) == (self.pruning_threshold is None)
         require(is_paired, "expert_scales and pruning_threshold", "be given together", "one of them")
         if self.active_mask is not None:

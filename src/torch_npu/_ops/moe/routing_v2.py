@@ -25,7 +25,7 @@ from torch_npu._ops.checks import (
 )
 from torch_npu._ops.moe import quant_modes, router
 from torch_npu._ops.quant import mx
-from torch_npu._ops.quant.codec import unpacked_shape
+from torch_npu._ops.quant.codec import unpacked_shape, writable
 from torch_npu._ops.quant.dtypes import FP4_KINDS, FP8_KINDS, DType, kind_of
 from torch_npu._ops.registry import fused
 
@@ -236,7 +236,7 @@ class InitRoutingV2(FusedCall):
             return codes.unflatten(0, (self.expert_num, layout.capacity)), scales
         if len(slots) < layout.rows:
             for result in (codes, scales):
-                leave_unwritten((result.view(torch.uint8) if result.itemsize == 1 else result)[len(slots) :])
+                leave_unwritten(writable(result)[len(slots) :])
         return codes, scales
 
     def _report(self, counts: Tensor) -> Tensor:

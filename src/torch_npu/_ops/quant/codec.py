@@ -29,6 +29,7 @@ _FP4_MAGNITUDES = {
     DType.float4_e2m1fn_x2: (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0),
     DType.float4_e1m2fn_x2: (0.0, 0.25, 0.5, 0.75, 1.0, 1.25, 1.5, 1.75),
 }
+_NOT_EMULATED = (DType.float6_e2m3, DType.float6_e3m2, DType.uint1, DType.string)
 _HIFLOAT8_NAN = 0x80
 _FP19_MASK = -(1 << 13)
 
@@ -51,7 +52,7 @@ def encode(values: Tensor, kind: DType, round_mode: str | None = None, *, satura
         return _pack_nibbles(codes | (values.signbit().to(torch.uint8) << 3))
     if kind is DType.hifloat8:
         return _encode_hifloat8(values.float(), round_mode, saturate)
-    if kind in (DType.float6_e2m3, DType.float6_e3m2, DType.uint1, DType.string):
+    if kind in _NOT_EMULATED:
         not_emulated(f"the type {kind}")
     if kind in FP8_KINDS:
         # PyTorch's own answer to an overflow of e4m3fn depends on its version.
@@ -82,7 +83,7 @@ def decode(stored: Tensor, kind: DType, dim: int | None = None) -> Tensor:
         return _look_up(_fp4_pairs(kind), packed).flatten(-2).movedim(-1, dim)
     if kind is DType.hifloat8:
         return _look_up(_hifloat8_values(), stored.view(torch.uint8))
-    if kind in (DType.float6_e2m3, DType.float6_e3m2, DType.uint1, DType.string):
+    if kind in _NOT_EMULATED:
         not_emulated(f"the type {kind}")
     if kind is DType.float8_e8m0fnu:
         return stored.view(torch.float8_e8m0fnu).float()
@@ -131,6 +132,11 @@ def empty_codes(like: Tensor, kind: DType, shape: Sequence[int] | None = None) -
     if (count := require_packable(sizes, kind)) > 1:
         sizes[-1] //= count
     return like.new_empty(sizes, dtype=storage_dtype(kind))
+
+
+def writable(tensor: Tensor) -> Tensor:
+    """Elements of one byte as uint8, since PyTorch cannot fill or index every narrow float."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def pack_int4(values: Tensor) -> Tensor:

@@ -107,6 +107,13 @@ def resolve(argument: str, number: int | None, default: DType = DType.int8) -> D
     return _BY_NUMBER[number]
 
 
+def integer_kind(argument: str, dtype: torch.dtype | None, upstream: str = "") -> DType:
+    """For a `ScalarType` argument that chooses between int8 and int4."""
+    fits = dtype in (None, torch.int8, torch.qint8, torch.quint4x2)
+    require(fits, argument, "be int8 or quint4x2", dtype, Code.TYPE, upstream=upstream)
+    return DType.int4 if dtype is torch.quint4x2 else DType.int8
+
+
 def kind_of(argument: str, tensor: Tensor, declared: int | None = None) -> DType:
     """The element type of `tensor`. `declared` is the argument, such as `x1_dtype`, that says what its bytes hold."""
     require(tensor.dtype in _BY_TORCH_DTYPE, argument, "have a dtype that the card has", tensor.dtype)

@@ -4,7 +4,6 @@ import itertools
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_npu._card.chips import A2_AND_LATER, ONLY_950
@@ -12,11 +11,10 @@ from torch_npu._card.dtypes import FLOATS
 from torch_npu._ops.call import FusedCall, leave_unwritten
 from torch_npu._ops.checks import limit, limit_dtype, not_emulated, require, require_choice, require_shape, required
 from torch_npu._ops.quant.codec import LARGEST, encode
-from torch_npu._ops.quant.dtypes import DType
+from torch_npu._ops.quant.dtypes import DType, integer_kind
+from torch_npu._ops.quant.glu import activate, for_groups, group_counts, halved, split_rows, swiglu_gradient
 from torch_npu._ops.quant.limits import check_group_index, limit_not_nz
-from torch_npu._ops.quant.per_group import integer_kind
 from torch_npu._ops.quant.scaling import largest_magnitude
-from torch_npu._ops.quant.swiglu import activate, for_groups, group_counts, halved
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
@@ -27,17 +25,6 @@ def _require_halves(x: Tensor) -> None:
     fits = x.dim() > 1 and x.shape[-1] % 2 == 0
     text = "x last dim size should be even" * (x.dim() > 1)
     require(fits, "x", "have 2 or more dimensions, the last of even size", x.shape, upstream=text)
-
-
-def swiglu_gradient(x: Tensor, grad: Tensor, left: bool = True, clamp_limit: float = 0) -> Tensor:
-    """In float32. With a positive limit, nothing flows through the values that reach it."""
-    order = 1 if left else -1
-    gate, value = x.float().tensor_split(2, -1)[::order]
-    dgate = dvalue = grad.float()
-    if clamp_limit > 0:
-        dgate, dvalue = dgate * (gate < clamp_limit), dvalue * (value.abs() < clamp_limit)
-        gate, value = gate.clamp(max=clamp_limit), value.clamp(-clamp_limit, clamp_limit)
-    return torch.cat([torch.ops.aten.silu_backward(dgate * value, gate), F.silu(gate).mul_(dvalue)][::order], -1)
 
 
 @fused(
@@ -100,7 +87,7 @@ class SwigluQuant(FusedCall):
         (codes, scale), rows, top = self.shapes(), self.x.shape[:-1].numel(), LARGEST[self.kind]
         counts = group_counts(self.group_index, rows, is_cumulative=self.group_list_type == 0)
         matrices = self.x.flatten(0, -2), codes.flatten(0, -2), scale.view(rows, 1)
-        *groups, unused = zip(*(matrix.split([*counts, rows - sum(counts)]) for matrix in matrices), strict=True)
+        *groups, unused = split_rows(counts, *matrices)
         leave_unwritten(unused[1])
         leave_unwritten(unused[2] if self.quant_mode else scale)
         for group, parts in enumerate(groups):

@@ -22,10 +22,9 @@ from torch_npu._ops.checks import (
 )
 from torch_npu._ops.quant.codec import require_packable
 from torch_npu._ops.quant.dtypes import FP8_KINDS
-from torch_npu._ops.quant.gated import swiglu_gradient
+from torch_npu._ops.quant.glu import activate, check_clamped_glu, group_counts, halved, swiglu_gradient
 from torch_npu._ops.quant.limits import check_group_index
 from torch_npu._ops.quant.microscaling import MxCall
-from torch_npu._ops.quant.swiglu import activate, check_clamped_glu, group_counts, halved
 from torch_npu._ops.registry import fused
 
 _NEEDS_VALUES = "that group_index counts no more rows than there are"

@@ -27,7 +27,7 @@ from torch_npu._ops.quant.dtypes import BYTE_FLOAT_KINDS, INT_KINDS, DType, limi
 # The 310P has no bfloat16 and no int4.
 HALF_ON_CHIP = PerChip[tuple[torch.dtype, ...]](HALF, INFERENCE_310P=(torch.float16,))
 FLOATS_ON_CHIP = PerChip[tuple[torch.dtype, ...]](FLOATS, INFERENCE_310P=(torch.float16, torch.float32))
-INT_KINDS_ON_CHIP = PerChip[tuple[DType, ...]](INT_KINDS, INFERENCE_310P=(DType.int8,))
+_INT_KINDS_ON_CHIP = PerChip[tuple[DType, ...]](INT_KINDS, INFERENCE_310P=(DType.int8,))
 HYBRID = 'round_mode="hybrid"'
 HAS_NARROW_FLOATS = PerChip(False, A5=True)
 
@@ -40,7 +40,7 @@ def limit_target(
     if kind in floats and not HAS_NARROW_FLOATS.here:
         limit_kind(argument, kind, integers, on_this_chip())
     elif kind is DType.int4:
-        limit_kind(argument, kind, INT_KINDS_ON_CHIP.here, on_this_chip())
+        limit_kind(argument, kind, _INT_KINDS_ON_CHIP.here, on_this_chip())
 
 
 def is_nz(tensor: Tensor) -> bool:

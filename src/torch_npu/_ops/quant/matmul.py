@@ -16,6 +16,7 @@ from torch_npu._card.rules.upstream import in_kernel
 from torch_npu._core import native
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
     limit,
     limit_not_empty,
     not_emulated,
@@ -67,8 +68,6 @@ from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
 _W4A8_PER_CHANNEL = "int8 by int4 with a 1-dimensional scale"
-# The page's limits on sizes and shapes are those of the chips before the 950.
-_HAS_PAGE_LIMITS = PerChip(True, A5=False)
 _NEEDS_TRANSPOSED_NZ = PerChip(False, INFERENCE_310P=True)
 _CHANNELS, _MX_BLOCKS, _FP4_GROUPS, _INT4_GROUPS, _TILES = range(5)
 
@@ -149,7 +148,7 @@ class QuantMatmul(FusedCall):
             limit(self.x2.dim() == 2, "x2", "have 2 dimensions for int4", self.x2.shape)
         if bias is not None:
             require_shape("bias", bias, shape[-1:], *[(*shape[:-2], 1, shape[-1])] * (len(shape) <= 3))
-        if not _HAS_PAGE_LIMITS.here:
+        if not HAS_PAGE_LIMITS.here:
             return
         limit_not_empty(x1=self.x1, x2=self.x2)
         for operand in (a, b):
@@ -186,7 +185,7 @@ class QuantMatmul(FusedCall):
                 not_emulated(_W4A8_PER_CHANNEL)
             self.run()
             require_shape("offset", self.offset, *([scale.shape] if a.kind is DType.int4 else [(n,), (1,)]))
-            if a.kind is DType.int4 and _HAS_PAGE_LIMITS.here:
+            if a.kind is DType.int4 and HAS_PAGE_LIMITS.here:
                 limit(self.offset is not None, "offset", "be given with a 2-dimensional scale", None)
             self.check_tokens(is_column=True)
         if bias is not None:
@@ -205,7 +204,7 @@ class QuantMatmul(FusedCall):
             return
         is_single, needed = tokens.shape == (1,), f"have shape [{rows[-1]}]"
         require(is_single or tokens.numel() == math.prod(rows), "pertoken_scale", needed, tokens.shape)
-        limit(not _HAS_PAGE_LIMITS.here if is_single else is_column, "pertoken_scale", needed, tokens.shape)
+        limit(not HAS_PAGE_LIMITS.here if is_single else is_column, "pertoken_scale", needed, tokens.shape)
 
     def check_transposes(self, trailing: int) -> None:
         """The card wants the scales of a transposed matrix transposed too. Upstream checks that before their shapes."""

@@ -55,17 +55,13 @@ def quantize(
     return encode(scaled, kind, round_mode), pair(exponents.squeeze(axis + 1), axis)
 
 
-def dequantize(
-    values: Tensor, scale: Tensor, *, axis: int = -1, block_size: int = BLOCK, argument: str = "the MX scale"
-) -> Tensor:
+def dequantize(values: Tensor, scale: Tensor, *, axis: int = -1) -> Tensor:
     """Decoded `values` times their paired scales, in float32."""
     axis %= values.dim()
-    require_shape(argument, scale, scale_shape(values.shape, axis, block_size))
-    factors = decode(unpair(scale.view(torch.uint8), axis), DType.float8_e8m0fnu)
-    blocks = split_blocks(values, axis, block_size)
-    return join_blocks(
-        blocks * factors.narrow(axis, 0, blocks.shape[axis]).unsqueeze(axis + 1), axis, values.shape[axis]
-    )
+    require_shape("the MX scale", scale, scale_shape(values.shape, axis))
+    blocks = split_blocks(values, axis, BLOCK)
+    factors = decode(unpair(scale.view(torch.uint8), axis), DType.float8_e8m0fnu).narrow(axis, 0, blocks.shape[axis])
+    return join_blocks(blocks * factors.unsqueeze(axis + 1), axis, values.shape[axis])
 
 
 def require_scale(argument: str, scale: Tensor | None, shape: Sequence[int], axis: int = -1) -> Tensor:

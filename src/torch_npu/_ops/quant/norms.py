@@ -22,7 +22,7 @@ from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
 _ADDENDS = PerChip[tuple[torch.dtype, ...]](HALF, A5=FLOATS, INFERENCE_310P=(torch.float16,))
-_TIES_SCALES_TO_INPUT = PerChip(True, A5=False)
+TIES_SCALES_TO_INPUT = PerChip(True, A5=False)
 _LEAST_ROW = PerChip(0, INFERENCE_310P=32)
 
 
@@ -100,7 +100,7 @@ class AddRmsNormQuant(FusedCall):
                 ("zero_points" + number, offsets, torch.int32),
             ):
                 require_shape(argument, tensor, gamma.shape, (1,))
-                if tensor is not None and _TIES_SCALES_TO_INPUT.here:
+                if tensor is not None and TIES_SCALES_TO_INPUT.here:
                     limit_dtype(argument, tensor, [for_half if is_half else x1.dtype])
                     limit(tensor.shape == gamma.shape, argument, "have the shape of gamma", tensor.shape)
 

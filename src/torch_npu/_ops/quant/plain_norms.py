@@ -1,7 +1,6 @@
 """RMS normalisation, or its gradient, then quantisation with a given scale."""
 
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,13 +22,12 @@ from torch_npu._ops.checks import (
 from torch_npu._ops.norm.rms import RmsNormBackward
 from torch_npu._ops.quant.codec import empty_codes, require_packable
 from torch_npu._ops.quant.dtypes import BYTE_FLOAT_KINDS, INT_KINDS, DType, limit_kind, require_kind, resolve
-from torch_npu._ops.quant.norms import normalize
+from torch_npu._ops.quant.norms import TIES_SCALES_TO_INPUT, normalize
 from torch_npu._ops.quant.static import quantize
 from torch_npu._ops.registry import fused
 from torch_npu._ops.tiles import tiles
 
 _INPUTS = PerChip[tuple[torch.dtype, ...]](HALF, A5=FLOATS, INFERENCE_310P=(torch.float16,), EDGE_310B=(torch.float16,))
-_TIES_SCALES_TO_INPUT = PerChip(True, A5=False)
 _LEAST_ROW_BYTES = PerChip(0, INFERENCE_310P=32)
 _DYNAMIC = 'a quant_mode other than "static"'
 
@@ -62,7 +60,7 @@ class _NormQuant(FusedCall):
         require_shape("offset", self.offset, *scale_shapes)
         if x.shape[-1] * x.itemsize < _LEAST_ROW_BYTES.here:
             limit(False, "x", f"have rows of {_LEAST_ROW_BYTES.here} bytes or more {on_this_chip()}", x.shape)
-        if _TIES_SCALES_TO_INPUT.here:
+        if TIES_SCALES_TO_INPUT.here:
             limit_kind("dst_dtype", self.kind, INT_KINDS, on_this_chip())
             limit_dtype("scale", self.scale, [x.dtype])
             limit_dtype("offset", self.offset, [torch.int8])
@@ -129,9 +127,6 @@ class AtbQuantRmsNorm(_NormQuant):
     self: Tensor  # ATB's schemas keep this name
     output: Tensor
     eps: float
-
-    def __init__(self, /, **arguments: Any) -> None:
-        self.__dict__ = arguments
 
     def check(self) -> None:
         self.check_for(self.self, (1,))

@@ -6,12 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torch_npu._card.chips import INFERENCE_AND_LATER
-from torch_npu._card.dtypes import FLOATS, FP8
+from torch_npu._card.chips import A2_AND_LATER, INFERENCE_AND_LATER
+from torch_npu._card.dtypes import FLOATS, FP8, HALF
 from torch_npu._card.errors import Code
 from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import (
+    broadcasts_to,
     limit,
     limit_dtype,
     limit_not_empty,
@@ -54,15 +55,13 @@ _SCALES_ROWS = PerChip(True, INFERENCE_310P=False)
 _RESTORED_KINDS = PerChip[tuple[DType, ...]](HALF_KINDS, A5=FLOAT_KINDS, INFERENCE_310P=(DType.float16,))
 
 
-def quantize(
-    x: Tensor, scale: Tensor, offset: Tensor | None, kind: DType, *, divide: bool, round_mode: str | None = None
-) -> Tensor:
+def quantize(x: Tensor, scale: Tensor, offset: Tensor | None, kind: DType, *, divide: bool) -> Tensor:
     """`x / scale + offset`, or `x * scale + offset`, in float32 and then as `kind`. The parameters broadcast."""
     codes = empty_codes(x, kind)
     parameters = [p.float()[(None,) * (x.dim() - p.dim())] for p in (scale, offset) if p is not None]
     for tile, out, factor, *shift in tiles(x, codes, *parameters, along=range(x.dim() - 1)):
         wide = tile.float() / factor if divide else tile.float() * factor
-        out.copy_(encode(wide.add_(shift[0]) if shift else wide, kind, round_mode))
+        out.copy_(encode(wide.add_(shift[0]) if shift else wide, kind))
     return codes
 
 
@@ -229,3 +228,59 @@ def npu_trans_quant_param(scale: Tensor, offset: Tensor | None, round_mode: int 
             require_shape("offset", offset, (1,), *([scale.shape] * (scale.dim() - 1)), scale.shape[-1:])
         offset = offset.float()
     return encode_quant_param(scale.float(), offset, round_to_nearest=round_mode == 1)
+
+
+@fused(
+    "npu_dequant_bias(Tensor x, Tensor weight_scale, Tensor? activation_scale, Tensor? bias, *,"
+    " ScalarType? output_dtype=None) -> Tensor",
+    chips=A2_AND_LATER,
+)
+def npu_dequant_bias(
+    x: Tensor,
+    weight_scale: Tensor,
+    activation_scale: Tensor | None,
+    bias: Tensor | None,
+    *,
+    output_dtype: torch.dtype | None,
+) -> Tensor:
+    """As in the matmuls, an integer bias joins the sum, and a float one the scaled result."""
+    dtype, text = output_dtype or torch.float16, "The dtype should be half or bfloat16"
+    require(dtype in HALF, "output_dtype", "be float16 or bfloat16", dtype, upstream=text)
+    require_rank("x", x, 2)
+    require_shape("weight_scale", weight_scale, x.shape[1:])
+    require_shape("activation_scale", activation_scale, x.shape[:1])
+    require_shape("bias", bias, x.shape[1:])
+    limit_dtype("x", x, [torch.int32])
+    if bias is not None and not bias.is_floating_point():
+        x, bias = x + bias, None
+    y = x.float() * weight_scale
+    y = y if activation_scale is None else y.mul_(activation_scale[:, None])
+    return (y if bias is None else y.add_(bias)).to(dtype)
+
+
+@fused("_npu_quantize_per_tensor(Tensor x, Tensor scale, Tensor zero_point, Tensor(a!) y) -> ()", namespace="atb")
+class AtbQuantize(FusedCall):
+    """Despite the name, the parameters broadcast. An empty `zero_point` stands for none."""
+
+    x: Tensor
+    scale: Tensor
+    zero_point: Tensor
+    y: Tensor
+
+    def check(self) -> None:
+        x = self.x
+        for name, tensor in (("x", x), ("scale", self.scale), ("zero_point", self.zero_point)):
+            text = f"ATB tensor supports at most 8 dimensions, but got {tensor.dim()}"
+            require(tensor.dim() <= 8, name, "have at most 8 dimensions", tensor.shape, None, upstream=text)
+            if name == "scale" or tensor.numel():
+                require(broadcasts_to(tensor.shape, x.shape), name, f"broadcast to shape {list(x.shape)}", tensor.shape)
+        require_shape("y", self.y, x.shape)
+        require(self.y.dtype is torch.int8, "y", "have dtype int8", self.y.dtype)
+
+    def shapes(self) -> None:
+        return None
+
+    def compute(self) -> None:
+        # Upstream's test rounds before it adds the zero point, which settles ties otherwise.
+        steps = (self.x.float() / self.scale).round_()
+        self.y.copy_(encode(steps.add_(self.zero_point) if self.zero_point.numel() else steps, DType.int8))

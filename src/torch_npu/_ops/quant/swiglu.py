@@ -1,11 +1,8 @@
 """Dequantisation of a matmul's int32 result, SwiGLU, and quantisation for the next matmul."""
 
-import itertools
-import math
 from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torch_npu._card.chips import A2_AND_LATER
@@ -15,6 +12,7 @@ from torch_npu._ops.call import FusedCall, leave_unwritten
 from torch_npu._ops.checks import limit, limit_dtype, note, on_this_chip, require
 from torch_npu._ops.quant.codec import ROUND_MODES, empty_codes, encode, require_packable, require_rounding
 from torch_npu._ops.quant.dtypes import BYTE_FLOAT_KINDS, FP4_KINDS, DType, require_kind, resolve
+from torch_npu._ops.quant.glu import activate, check_clamped_glu, for_groups, group_counts, halved, split_rows
 from torch_npu._ops.quant.limits import check_group_index, limit_absent, limit_not_nz
 from torch_npu._ops.quant.scaling import quantize_rows
 from torch_npu._ops.registry import fused
@@ -22,54 +20,6 @@ from torch_npu._ops.tiles import tiles
 
 # Before the 950, upstream drops dst_type, round_mode and activate_dim, and the page's limits hold.
 _READS_TARGET = PerChip(False, A5=True)
-
-
-def for_groups(argument: str, values: Tensor | None, groups: int, width: int) -> Tensor | None:
-    """A row of `width`, or a single value, for each group."""
-    if values is None:
-        return None
-    if values.numel() == groups * width and (values.dim() == 1 or values.shape[-1:] == (width,)):
-        return values.reshape(groups, width)
-    require(values.numel() == groups, argument, f"have shape [{groups}, {width}]", values.shape)
-    return values.reshape(groups, 1)
-
-
-def group_counts(group_index: Tensor | None, rows: int, *, is_cumulative: bool = False) -> list[int]:
-    if group_index is None:
-        return [rows]
-    counts = group_index.tolist()
-    if is_cumulative:
-        counts = [end - start for start, end in itertools.pairwise([0, *counts])]
-    fits = min(counts) >= 0 and sum(counts) <= rows
-    require(fits, "group_index", f"count the rows of each group, {rows} or fewer in all", counts)
-    return counts
-
-
-def activate(
-    x: Tensor, dim: int, left: bool, mode: int = 0, clamp_limit: float = 0, alpha: float = 1, bias: float = 0
-) -> Tensor:
-    """SwiGLU in float32. Modes 1 and 2 clamp, and mode 1 takes gate and value from alternate places."""
-    if mode == 1:
-        gate, value = x.unflatten(dim, (x.shape[dim] // 2, 2)).unbind(dim + 1)
-    else:
-        gate, value = x.tensor_split(2, dim)[:: 1 if left else -1]
-    if mode == 0:
-        return F.silu(gate).mul_(value)
-    gate = gate.clamp(max=clamp_limit)
-    return (gate * alpha).sigmoid_().mul_(gate).mul_(value.clamp(-clamp_limit, clamp_limit).add_(bias))
-
-
-def check_clamped_glu(clamp: float, alpha: float, bias: float) -> None:
-    text = "clamp_limit should be positive finite"
-    require(0 < clamp < math.inf, "clamp_limit", "be positive and finite", clamp, upstream=text)
-    for name, value in (("glu_alpha", alpha), ("glu_bias", bias)):
-        require(math.isfinite(value), name, "be finite", value, upstream=f"{name} should be finite")
-
-
-def halved(x: Tensor, dim: int = -1) -> list[int]:
-    shape = list(x.shape)
-    shape[dim] //= 2
-    return shape
 
 
 @fused(
@@ -205,7 +155,7 @@ class DequantSwigluQuant(FusedCall):
         else:
             counts = group_counts(self.group_index, rows)
             matrices = (x.flatten(0, -2), tokens.reshape(rows, 1), codes.flatten(0, -2), scale.view(rows, 1))
-            *groups, unused = zip(*(matrix.split([*counts, rows - sum(counts)]) for matrix in matrices), strict=True)
+            *groups, unused = split_rows(counts, *matrices)
             leave_unwritten(unused[2])
             leave_unwritten(unused[3])
             for group in (index for index, count in enumerate(counts) if count):

@@ -14,6 +14,7 @@ from torch_npu._card.per_chip import PerChip
 from torch_npu._card.units import ceil_div
 from torch_npu._ops.call import FusedCall
 from torch_npu._ops.checks import (
+    HAS_PAGE_LIMITS,
     limit,
     limit_dtype,
     limit_not_empty,
@@ -36,8 +37,6 @@ from torch_npu._ops.registry import fused
 _TILE_ELEMENTS = 1 << 19
 # With up to this many rows, dequantising costs more than multiplying, so runs of the weight are kept within the cache.
 _FEW_ROWS, _RUN_ELEMENTS = 64, 1 << 17
-# The page's limits on sizes and layouts are those of the chips before the 950.
-_HAS_PAGE_LIMITS = PerChip(True, A5=False)
 _TAKES_BATCHES = PerChip(True, A2=False, A3=False)
 _TAKES_SCALE_WORDS = PerChip(True, INFERENCE_310P=False)
 
@@ -135,7 +134,7 @@ class WeightQuantBatchMatmul(FusedCall):
         if self.quant_scale is not None:
             require_shape("quant_scale", self.quant_scale, *per_channel)
             require_shape("quant_offset", self.quant_offset, self.quant_scale.shape)
-        if _HAS_PAGE_LIMITS.here:
+        if HAS_PAGE_LIMITS.here:
             self.check_layout(k, n)
 
     def check_types(self) -> None:
@@ -148,7 +147,7 @@ class WeightQuantBatchMatmul(FusedCall):
         limit_dtype("antiquant_scale", scale, (x.dtype, *words, *e8m0))
         limit_dtype("antiquant_offset", self.antiquant_offset, [torch.int32 if scale.dtype in SCALE_WORDS else x.dtype])
         usual = torch.float32 if x.dtype is torch.bfloat16 else x.dtype
-        biases = [usual] if _HAS_PAGE_LIMITS.here else dict.fromkeys((x.dtype, torch.float32))
+        biases = [usual] if HAS_PAGE_LIMITS.here else dict.fromkeys((x.dtype, torch.float32))
         limit_dtype("bias", self.bias, biases)
         if not _TAKES_SCALE_WORDS.here:
             limit_absent(on_this_chip(), quant_scale=self.quant_scale)
