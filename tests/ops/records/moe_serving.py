@@ -6,17 +6,14 @@ import torch
 
 from tests.ops.quant import reference
 from tests.ops.record import Call, altered, record
+from tests.ops.records.moe_gating import highest
 from tests.ops.records.moe_routing_v2 import init_routing
 from tests.tensors import FLOATS, HALVES, ints
 
 
-def best_first(row):
-    return sorted(range(len(row)), key=lambda place: -row[place])
-
-
 def softmax_v2(x, *, k=1, finished=None, renorm=0, output_softmax=False):
     rows = x.double().flatten(0, -2)
-    chosen = torch.tensor([best_first(row)[:k] for row in rows.tolist()])
+    chosen = torch.tensor([highest(row, k) for row in rows.tolist()])
     weights = rows.gather(1, chosen).softmax(1) if renorm else rows.softmax(1).gather(1, chosen)
     if finished is not None:
         chosen[finished.flatten()] = x.shape[-1]
@@ -45,7 +42,7 @@ record(
 def zero_other_groups(row, kept, groups, summed):
     size = len(row) // groups
     merits = [sum(sorted(row[start : start + size])[-summed:]) for start in range(0, len(row), size)]
-    return [value if place // size in best_first(merits)[:kept] else 0 for place, value in enumerate(row)]
+    return [value if place // size in highest(merits, kept) else 0 for place, value in enumerate(row)]
 
 
 def group_topk(x, k, group_num=1, n=1):
@@ -71,7 +68,7 @@ record(
 def add_topk_div(x, add_num, *, group_num, group_topk, n, k, is_norm=True, scale=1, y=None, indices=None, **mapping):
     scores = x.double().sigmoid()
     steered = (scores + add_num).tolist()
-    chosen = [best_first(zero_other_groups(row, group_topk, group_num, n))[:k] for row in steered]
+    chosen = [highest(zero_other_groups(row, group_topk, group_num, n), k) for row in steered]
     weights = scores.gather(1, torch.tensor(chosen))
     weights = weights / weights.sum(1, keepdim=True) * scale if is_norm else weights
     if mapping.get("enable_expert_mapping"):

@@ -263,9 +263,8 @@ def weight_quant_batchmatmul_samples():
     yield Call(x.view(2, 5, 80), random(INT8, 2, 80, 16), scale[None]).on("310P")
     yield Call(torch.randn(1, 1024).half(), random(INT8, 1024, 600), scales(600).half())
     runs = scales(1024).bfloat16(), torch.randn(1024).bfloat16()
-    yield Call(
-        torch.randn(2, 200).bfloat16(), random(INT8, 200, 1024), *runs
-    )  # several runs of terms, the last one short
+    # Several runs of terms, the last one short.
+    yield Call(torch.randn(2, 200).bfloat16(), random(INT8, 200, 1024), *runs)
     yield Call(torch.randn(65, 80).bfloat16(), w, scale.bfloat16(), torch.randn(16).bfloat16())
     yield Call(x, random(HIF8, 80, 16), scale, None, None, None, None, 0, 0, HIF8).on("950")
     yield Call(x, random(E4M3, 80, 16), scale).on("950")

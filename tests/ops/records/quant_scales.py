@@ -131,9 +131,8 @@ def dynamic_quant(asymmetric):
         scale = (high - low) / (top - bottom) if asymmetric else torch.maximum(high, -low) / top
         offset = top - high / scale if asymmetric else torch.zeros_like(scale)
         parameters = [p.flatten() if quant_mode == "pertensor" else p.squeeze(dims) for p in (scale, offset)]
-        return ref.store((x / scale + offset).nan_to_num(), dst_type), *(
-            p.float() for p in parameters[: 1 + asymmetric]
-        )
+        codes = ref.store((x / scale + offset).nan_to_num(), dst_type)
+        return codes, *(p.float() for p in parameters[: 1 + asymmetric])
 
     return oracle
 

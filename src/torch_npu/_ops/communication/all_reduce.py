@@ -91,14 +91,8 @@ class MatmulAllReduce(FusedCall):
         text = f"x2 needs to be 2D, but got: {x2.dim()}D"
         require(x2.dim() == 2, "x2", "have 2 dimensions", x2.shape, Code.VALUE, upstream=text)
         depth, text = a.shape[1], f"K of x1 and x2 should be same, but they are x1_k: {x1.shape[-1]}, x2_k: {len(x2)}"
-        require(
-            depth == b.shape[0],
-            "x2",
-            f"have as many rows as x1 has columns, {depth}",
-            b.shape,
-            Code.VALUE,
-            upstream=text,
-        )
+        needed = f"have as many rows as x1 has columns, {depth}"
+        require(depth == b.shape[0], "x2", needed, b.shape, Code.VALUE, upstream=text)
         text = f"when neither dtype of x1 or dtype of x2 is {_SPELLING_OF_VALID.here}. "
         require(
             b.is_quantized or not a.is_quantized, "x2", "be quantised, as x1 is", x2.dtype, Code.TYPE, upstream=text
@@ -118,11 +112,8 @@ class MatmulAllReduce(FusedCall):
         if b.is_quantized and not a.is_quantized:
             self._check_quantized_weight()
             return
-        is_absent, needed = (
-            self.antiquant_scale is None and self.antiquant_offset is None,
-            "be None unless x2 alone is quantised",
-        )
-        require(is_absent, "antiquant_scale and antiquant_offset", needed, "a tensor")
+        is_absent = self.antiquant_scale is None and self.antiquant_offset is None
+        require(is_absent, "antiquant_scale and antiquant_offset", "be None unless x2 alone is quantised", "a tensor")
         check_product(a, b, self.bias, self.group_sizes)
 
     def _limit_on_a2(self, ranks: int) -> None:

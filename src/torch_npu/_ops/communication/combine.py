@@ -112,14 +112,9 @@ class _Combining(ExpertCall):
 
     def _counts(self) -> Tensor:
         """The rows that each expert here has for each rank."""
-        totals, rows = (
-            self.ep_send_counts.flatten()[: self.local_experts * self.ep_world_size].long(),
-            len(self.expand_x),
-        )
-        counts, needed = (
-            totals.diff(prepend=totals.new_zeros(1)),
-            f"be dispatch's ep_recv_counts, rising to at most {rows}",
-        )
+        totals = self.ep_send_counts.flatten()[: self.local_experts * self.ep_world_size].long()
+        counts, rows = totals.diff(prepend=totals.new_zeros(1)), len(self.expand_x)
+        needed = f"be dispatch's ep_recv_counts, rising to at most {rows}"
         require(counts.min() >= 0 and totals[-1] <= rows, "ep_send_counts", needed, totals.tolist())
         return counts.view(self.local_experts, self.ep_world_size)
 

@@ -118,9 +118,8 @@ class DispatchV2(ExpertCall):
 
     def compute(self) -> tuple[Tensor, ...]:
         x, ids, shared, ranks = self.x, self.expert_ids, self.shared_experts, Ranks("group_ep", self.group_ep)
-        results = expand_x, dynamic_scales, ordinals, token_counts, recv_counts, tp_counts, expand_scales = (
-            self.shapes()
-        )
+        results = self.shapes()
+        expand_x, dynamic_scales, ordinals, token_counts, recv_counts, tp_counts, expand_scales = results
         for private in (ordinals, recv_counts, tp_counts):
             private.zero_()
 

@@ -13,6 +13,7 @@ from torch_npu._ops.checks import limit, not_emulated, require, require_choice, 
 from torch_npu._ops.communication.grouped import COUNTS_AGREE, Exchange
 from torch_npu._ops.communication.product import Factor, check_product, float_dtype, product
 from torch_npu._ops.communication.ranks import Ranks
+from torch_npu._ops.grouped.groups import from_counts
 from torch_npu._ops.moe.router import take, transposing_order
 from torch_npu._ops.quant.dtypes import MX_KINDS, DType, limit_kind
 from torch_npu._ops.registry import fused
@@ -63,17 +64,9 @@ class _Quantized(Exchange):
         x, weight = required("mm_x", self.mm_x, "with mm_weight"), required("mm_weight", self.mm_weight, "with mm_x")
         text = "The input mm_y_dtype must be provided when mm_x and mm_weight are present."
         require(self.mm_y_dtype is not None, "mm_y_dtype", "be given", None, upstream=text)
-        return (
-            Factor("mm_x", x, "mm_x_scale", self.mm_x_scale, self.mm_x_dtype, self.mm_x_scale_dtype),
-            Factor(
-                "mm_weight",
-                weight,
-                "mm_weight_scale",
-                self.mm_weight_scale,
-                self.mm_weight_dtype,
-                self.mm_weight_scale_dtype,
-            ),
-        )
+        left = Factor("mm_x", x, "mm_x_scale", self.mm_x_scale, self.mm_x_dtype, self.mm_x_scale_dtype)
+        declared = self.mm_weight_dtype, self.mm_weight_scale_dtype
+        return left, Factor("mm_weight", weight, "mm_weight_scale", self.mm_weight_scale, *declared)
 
     def _check_pair(self, factors: tuple[Factor, Factor], modes: tuple[int | None, int | None]) -> None:
         mode = self.gmm_x_quant_mode
@@ -89,24 +82,16 @@ class _Quantized(Exchange):
             kinds = MX_KINDS if mode == _MX else (DType.hifloat8,)
             limit_kind(factor.name, factor.operand.kind, kinds, f"when {name} is {mode}")
         check_product(*factors, None, self.group_size)
-        limit(
-            0 < min(factors[1].shape) <= max(factors[1].shape) < 65536,
-            factors[1].name,
-            "have sizes from 1 to 65535",
-            factors[1].shape,
-        )
+        sizes = factors[1].shape
+        limit(0 < min(sizes) <= max(sizes) < 65536, factors[1].name, "have sizes from 1 to 65535", sizes)
 
     def check(self) -> None:
         size, weight, sizes = self.ep_world_size, self.gmm_weight, [2, 4, 8, 16, 32, 64, 128, 256]
         require_rank("gmm_x", self.gmm_x, 2)
         require(weight.dim() == 3 and len(weight), "gmm_weight", "have 3 dimensions and an expert", weight.shape)
         scale = self.gmm_weight_scale
-        require(
-            scale.dim() < 2 or len(scale) == len(weight),
-            "gmm_weight_scale",
-            "have an entry for each expert",
-            scale.shape,
-        )
+        fits = scale.dim() < 2 or len(scale) == len(weight)
+        require(fits, "gmm_weight_scale", "have an entry for each expert", scale.shape)
         text = f"The input ep_world_size should be in {sizes}, but got {size}."
         limit(size in sizes, "ep_world_size", f"be one of {sizes}", size, Code.VALUE, upstream=text)
         routed = self.left(self.gmm_x, self.gmm_x_scale, 0), self.weight_of(0)
@@ -135,12 +120,11 @@ class _Quantized(Exchange):
         return result, result.new_empty((shared[0].shape[0], shared[1].shape[1]), dtype=self._shared_dtype())
 
     def multiply(self, rows: Tensor, scale: Tensor, counts: Sequence[int]) -> Tensor:
-        result, start = self._empty_rows(len(rows)), 0
-        for expert, count in enumerate(counts):
-            span, start = slice(start, start + count), start + count
-            if count:
-                left = self.left(rows[span], scale[span] if scale.dim() > 1 else scale, expert)
-                result[span] = product(left, self.weight_of(expert), None)
+        result = self._empty_rows(len(rows))
+        for expert, start, end in from_counts(counts):
+            if start < end:
+                left = self.left(rows[start:end], scale[start:end] if scale.dim() > 1 else scale, expert)
+                result[start:end] = product(left, self.weight_of(expert), None)
         return result
 
     def shared_product(self) -> Tensor | None:

@@ -51,12 +51,8 @@ class ExpertCall(FusedCall):
     const_expert_num: int = 0
 
     def check_placement(self) -> None:
-        size, rank, ranks, shared = (
-            self.ep_world_size,
-            self.ep_rank_id,
-            self.shared_expert_rank_num,
-            self.shared_expert_num,
-        )
+        size, rank = self.ep_world_size, self.ep_rank_id
+        ranks, shared = self.shared_expert_rank_num, self.shared_expert_num
         text = f"ep_rank_id should be in [0, ep_world_size), but got ep_world_size: {size}, ep_rank_id: {rank}. "
         require(0 <= rank < size, "ep_rank_id", f"lie in [0, {size})", rank, upstream=text)
         text = "shared_expert_rank_num should be in [0, ep_world_size)"

@@ -92,9 +92,8 @@ class _Linear(FusedCall):
         Ranks("hcom", self.hcom, ("world_size", size))
         limit_common(a, self.comm_turn, self.reduce_op)
         limit(size in sizes, "world_size", f"be one of {sizes} {on_this_chip()}", size)
-        for name, is_given in zip(
-            _OUTPUT_OPTIONS, (self.quant_scale is not None, self.block_size, self.amax_output), strict=True
-        ):
+        given = self.quant_scale is not None, self.block_size, self.amax_output
+        for name, is_given in zip(_OUTPUT_OPTIONS, given, strict=True):
             if is_given:
                 not_emulated(name)
         if HAS_PAGE_LIMITS.here:

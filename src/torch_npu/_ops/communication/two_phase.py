@@ -55,10 +55,8 @@ class DispatchSetup(_Phase):
             round_up(hidden, 128) + 4 * ceil_div(hidden, 128),
             round_up(hidden, 256) + round_up(ceil_div(hidden, 32), 2),
         )[self.quant_mode]
-        rows, width = (
-            tokens * (choices + self.shared_expert_num),
-            round_up(row_bytes, 512) // (1 if self.quant_mode else 2),
-        )
+        rows = tokens * (choices + self.shared_expert_num)
+        width = round_up(row_bytes, 512) // (1 if self.quant_mode else 2)
         dtype = x.dtype if self.y_dtype is None else storage_dtype(resolve("y_dtype", self.y_dtype))
         counts = tokens * choices, (rows + self.ep_world_size * self.local_experts) * 16
         return x.new_empty((rows, width), dtype=dtype), *(x.new_empty(count, dtype=torch.int32) for count in counts)
@@ -79,9 +77,8 @@ class DispatchTeardown(_Phase):
     def shapes(self) -> tuple[Tensor, ...]:
         y, hidden, shared = self.y, self.sizes("x", self.x)[2], self.shared_expert_rank_num
         rows = self.all_tokens // shared if self.ep_rank_id < shared else self.capacity
-        groups = {_PER_GROUP: [ceil_div(hidden, 128)], _MX: [round_up(ceil_div(hidden, 32), 2)]}.get(
-            self.quant_mode, []
-        )
+        by_mode = {_PER_GROUP: [ceil_div(hidden, 128)], _MX: [round_up(ceil_div(hidden, 32), 2)]}
+        groups = by_mode.get(self.quant_mode, [])
         return (
             y.new_empty((rows, hidden)),
             y.new_empty((rows, *groups), dtype=torch.float8_e8m0fnu if self.quant_mode == _MX else torch.float32),

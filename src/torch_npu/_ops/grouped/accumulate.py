@@ -80,9 +80,8 @@ class GroupedMatmulAdd(_Accumulation):
 
     def add_to(self, total: Tensor) -> None:
         x, weight, count = self.x, self.weight, len(self.group_list)
-        groups = read_groups(
-            self.group_list, self.group_list_type if _READS_GROUP_LIST_TYPE.here else ENDS, count, len(x)
-        )
+        style = self.group_list_type if _READS_GROUP_LIST_TYPE.here else ENDS
+        groups = read_groups(self.group_list, style, count, len(x))
         for group, out in zip(groups, total.view(count, x.shape[1], weight.shape[1]), strict=True):
             if group.start < group.end:
                 out += wide.matmul(x[group.span].t(), weight[group.span], torch.float32)
@@ -149,9 +148,8 @@ class AddQuantGmm(_Accumulation):
 
     def add_to(self, total: Tensor) -> None:
         x1, x2, block = decode(self.x1, self.kinds["x1"]), decode(self.x2, self.kinds["x2"]), self.block()
-        for group, out in zip(
-            read_groups(self.group_list, self.group_list_type, len(total), len(x2)), total, strict=True
-        ):
+        groups = read_groups(self.group_list, self.group_list_type, len(total), len(x2))
+        for group, out in zip(groups, total, strict=True):
             if group.start < group.end:
                 scales = scales_of_terms(self.x2_scale, self.x1_scale, group, block)
                 out += scaled_product(x1[:, group.span], x2[group.span], scales)

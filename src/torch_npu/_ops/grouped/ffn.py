@@ -130,12 +130,8 @@ class Ffn(FusedCall):
             require(self.scale is None and self.offset is None, "offset and scale", "be None unless x is int8", x.dtype)
         else:
             for name, table in (("scale", self.scale), ("offset", self.offset)):
-                require_shape(
-                    name,
-                    required(name, table, "for int8"),
-                    tuple(experts or [1]),
-                    *[(*experts, hidden)] * (name == "scale"),
-                )
+                by_channel = [(*experts, hidden)] if name == "scale" else []
+                require_shape(name, required(name, table, "for int8"), tuple(experts or [1]), *by_channel)
                 limit_dtype(name, table, [torch.float32])
 
     def check_float_layer(self, number: int, layer: _Layer) -> None:

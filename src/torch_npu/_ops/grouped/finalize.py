@@ -163,14 +163,11 @@ class GroupedMatmulFinalizeRouting(FusedCall):
             require(False, "row_index", f"name rows in [0, {len(result)})", wrong[0].item())
         for group in groups:
             if group.start < group.end:
-                operands = (
-                    x[group.span],
-                    decode(self.w[group.expert], self.kinds[1]),
-                    self.scales(group.expert, group.span),
-                )
+                weight = decode(self.w[group.expert], self.kinds[1])
+                operands = x[group.span], weight, self.scales(group.expert, group.span)
                 y = split_product(*operands, sums=torch.float16) if self.splits_bytes else scaled_product(*operands)
                 result.index_add_(0, row_index[group.span], y.mul_(logit[group.span, None]))
         if (shared := self.shared_input) is not None:
-            weight = 1.0 if self.shared_input_weight is None else self.shared_input_weight
-            result.narrow(0, self.shared_input_offset or 0, len(shared)).add_(shared.float(), alpha=weight)
+            alpha = 1.0 if self.shared_input_weight is None else self.shared_input_weight
+            result.narrow(0, self.shared_input_offset or 0, len(shared)).add_(shared.float(), alpha=alpha)
         return result

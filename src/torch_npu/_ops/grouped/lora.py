@@ -62,12 +62,8 @@ class BatchGatherMatmul(FusedCall):
             limit_dtype(name, tensor, [torch.float16])
         limit_dtype("indices", indices, [torch.int32])
         limit_not_empty(x=x, weight_b=up)
-        limit(
-            x.shape[1] % 16 == width % 16 == 0,
-            "x and weight_b",
-            "have widths that are multiples of 16",
-            [x.shape[1], width],
-        )
+        is_aligned = x.shape[1] % 16 == width % 16 == 0
+        limit(is_aligned, "x and weight_b", "have widths that are multiples of 16", [x.shape[1], width])
         if self.weight_a is not None:
             limit(rank % 16 == 0 and rank <= 128, "weight_a", "have a rank that is a multiple of 16, up to 128", rank)
 

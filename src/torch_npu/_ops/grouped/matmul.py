@@ -112,12 +112,8 @@ class GroupedMatmul(GroupedCall):
         for expert in range(min(self.experts, len(x)) if self.is_stacked else self.experts):
             part = 0 if len(x) == 1 else expert
             *leading, k = unpacked_shape(x[part], x_kind)
-            m, n, found = (
-                math.prod(leading),
-                self.weight_shape(0 if self.is_joined else expert)[1],
-                self.weight_shape(expert),
-            )
-            if found != [k, n]:
+            m, n = math.prod(leading), self.weight_shape(0 if self.is_joined else expert)[1]
+            if (found := self.weight_shape(expert)) != [k, n]:
                 require(False, "each group's weight", f"have shape {[k, n]} once unpacked", found)
             if self.per_token_scale and not self.has_token_scale_by_group:
                 shape = self.per_token_scale[part].shape
@@ -163,16 +159,11 @@ class GroupedMatmul(GroupedCall):
             if group.start == group.end:
                 continue
             part, rows = (0, group.span) if len(parts) == 1 else (group.expert, slice(None))
-            x, out = (
-                parts[part][rows],
-                results[0][group.span] if self.is_joined else results[group.expert].flatten(0, -2),
-            )
+            out = results[0][group.span] if self.is_joined else results[group.expert].flatten(0, -2)
             if not out.numel():
                 continue
-            weight, scales = (
-                decode(self.own(self.weight, group.expert), weight_kind),
-                self.scales(group.expert, part, rows),
-            )
+            x, weight = parts[part][rows], decode(self.own(self.weight, group.expert), weight_kind)
+            scales = self.scales(group.expert, part, rows)
             if self.splits_bytes:
                 # Upstream's test has the card sum in float16.
                 out.copy_(ACTIVATIONS[activation](split_product(x, weight, scales, sums=torch.float16)))

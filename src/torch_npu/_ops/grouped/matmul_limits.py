@@ -49,20 +49,12 @@ def check_types(call: GroupedCall) -> None:
     limit_types(combinations, x=x_kind, weight=weight_kind, output_dtype=target, **kinds)
     if offset_kind:
         require(x_kind in FLOAT_KINDS and call.antiquant_scale, "antiquant_offset", "go with its scale", offset_kind)
-        limit(
-            offset_kind is kinds["antiquant_scale"],
-            "antiquant_offset",
-            "have the dtype of antiquant_scale",
-            offset_kind,
-        )
+        is_alike = offset_kind is kinds["antiquant_scale"]
+        limit(is_alike, "antiquant_offset", "have the dtype of antiquant_scale", offset_kind)
     if call.antiquant_scale and weight_kind is DType.int8:
         shape = call.antiquant_scale[0].shape
-        limit(
-            len(shape) <= 1 + call.is_stacked,
-            "antiquant_scale",
-            "have one scale for each channel of an int8 weight",
-            shape,
-        )
+        is_per_channel = len(shape) <= 1 + call.is_stacked
+        limit(is_per_channel, "antiquant_scale", "have one scale for each channel of an int8 weight", shape)
     if call.act_type:
         require_choice("act_type", call.act_type, ACTIVATIONS)
         is_dynamic = call.per_token_scale or (_ACTIVATES_WITHOUT_TOKEN_SCALES.here and kinds["scale"] in FLOAT_KINDS)

@@ -137,9 +137,8 @@ def _times_token_scale(y: Tensor, token_scale: Tensor | None) -> Tensor:
 
 
 def _with_mx_scales(values: Tensor, scale: Tensor, axis: int) -> Tensor:
-    return mx.dequantize(
-        values.float(), mx.pair(scale.view(torch.uint8), axis) if scale.dim() == 2 else scale, axis=axis
-    )
+    paired = mx.pair(scale.view(torch.uint8), axis) if scale.dim() == 2 else scale
+    return mx.dequantize(values.float(), paired, axis=axis)
 
 
 def split_product(x: Tensor, weight: Tensor, scales: Scales, *, sums: torch.dtype) -> Tensor:

@@ -48,6 +48,7 @@ from torch_npu._ops.registry import fused
 
 _PER_GROUP, _MX = 1, 2  # mode 0 has a scale for each channel
 _DECLARED_KINDS = (*FP4_KINDS, DType.hifloat8)
+_SCALES_OF_INTEGERS = {DType.int8: FLOAT_KINDS, DType.int4: (DType.float32, *WORD_KINDS)}
 _HAS_INT4 = PerChip(True, A5=False)
 
 
@@ -193,10 +194,8 @@ class GroupedMatmulSwigluQuantV2(FusedCall):
         limit(is_split or scale_mode != _PER_GROUP, "dequant_mode", "be 1 only for int8 by int4", scale_mode)
         limit(self.smooth_scale is None or x_kind is DType.int4, "smooth_scale", "be None unless x is int4", x_kind)
         if not is_mx:
-            floats = {DType.int8: FLOAT_KINDS, DType.int4: (DType.float32, *WORD_KINDS)}.get(
-                weight_kind, FLOAT_KINDS[1:]
-            )
-            limit_kind("weight_scale", self.scale_kind, WORD_KINDS if is_split else floats, f"for {pairing}")
+            usual = _SCALES_OF_INTEGERS.get(weight_kind, (DType.bfloat16, DType.float32))
+            limit_kind("weight_scale", self.scale_kind, WORD_KINDS if is_split else usual, f"for {pairing}")
 
     def check_on_chip(self, k: int, n: int) -> None:
         (x_kind, weight_kind), first, chip = self.kinds, self.weight[0], on_this_chip()
@@ -210,12 +209,8 @@ class GroupedMatmulSwigluQuantV2(FusedCall):
             longest = 65536 if weight_kind is DType.int8 else 20000
             limit(n <= 10240, "weight", f"have at most 10240 columns {chip}", n)
             limit(k < longest, "x", f"have fewer than {longest} columns {chip}", k)
-            limit(
-                is_tiled or weight_kind is not DType.int8,
-                "an int8 weight",
-                "have the format FRACTAL_NZ",
-                "a base format",
-            )
+            if weight_kind is DType.int8:
+                limit(is_tiled, "an int8 weight", "have the format FRACTAL_NZ", "a base format")
         else:
             limit_kind("dequant_dtype", resolve("dequant_dtype", self.dequant_dtype, DType.float32), FLOAT_KINDS)
             limit_kind("weight", weight_kind, (DType.int8, *BYTE_FLOAT_KINDS, *FP4_KINDS), chip)
@@ -248,10 +243,8 @@ class GroupedMatmulSwigluQuantV2(FusedCall):
         for group in groups:
             if group.start == group.end:
                 continue
-            matrix = decode(
-                self.weight[group.expert] if self.is_listed else matrix_of(stack, group.expert), self.kinds[1]
-            )
-            operands = values[group.span], matrix, self.scales(group.expert, group.span)
+            matrix = self.weight[group.expert] if self.is_listed else matrix_of(stack, group.expert)
+            operands = values[group.span], decode(matrix, self.kinds[1]), self.scales(group.expert, group.span)
             y = split_product(*operands, sums=torch.float32) if self.weight_assist_matrix else scaled_product(*operands)
             y = activate(y.to(storage_dtype(self.working_kind)).float(), 1, left=True)
             if self.smooth_scale is not None:

@@ -73,12 +73,8 @@ class TransposeBatchMatmul(FusedCall):
                 limit(
                     batch * depth < 65536, "input", "have batch * K below 65536 when it is transposed", self.input.shape
                 )
-            limit(
-                self.scale is None or batch * columns < 65536,
-                "scale",
-                "have fewer than 65536 elements",
-                batch * columns,
-            )
+            if self.scale is not None:
+                limit(batch * columns < 65536, "scale", "have fewer than 65536 elements", batch * columns)
 
     def shapes(self) -> Tensor:
         x, (batch, rows, _), columns, parts = self.input, self.operands[0].shape, self.operands[1].shape[2], self.parts

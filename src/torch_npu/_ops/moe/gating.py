@@ -1,6 +1,6 @@
 """Choosing each token's experts from the router's logits."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,15 @@ _SOFTMAX, _SIGMOID = 0, 1
 _MOST_EXPERTS = 2048
 
 
+class _Words(NamedTuple):
+    """Upstream words the same refusals differently in each version."""
+
+    x: str
+    k: str
+    finished_rank: str
+    finished_sizes: str
+
+
 @fused(
     "npu_moe_gating_top_k_softmax(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)",
     backward_raises=True,
@@ -31,21 +40,18 @@ class GatingSoftmax(FusedCall):
     finished: Tensor | None
     k: int
 
-    # Upstream's words for x and k, and for a `finished` of the wrong rank and of the wrong sizes.
-    words = "The x", "The k", "x dims shoud be largs finished dims than 1.", "Input rows shoud be same."
+    words = _Words("The x", "The k", "x dims shoud be largs finished dims than 1.", "Input rows shoud be same.")
 
     def check(self) -> None:
-        x, finished, k = self.x, self.finished, self.k
-        require(
-            x.dim() in (2, 3), "x", "have 2 or 3 dimensions", x.shape, upstream=f"{self.words[0]} should be 2D or 3D"
-        )
+        x, finished, k, words = self.x, self.finished, self.k, self.words
+        require(x.dim() in (2, 3), "x", "have 2 or 3 dimensions", x.shape, upstream=f"{words.x} should be 2D or 3D")
         expect_dtype("x", x, FLOATS, "float16, float32 or bfloat16", Code.PARAM)
         bounds = f"be in [0, {x.shape[-1]}]"
-        require(0 <= k <= x.shape[-1], "k", bounds, k, upstream=f"{self.words[1]} should {bounds}")
+        require(0 <= k <= x.shape[-1], "k", bounds, k, upstream=f"{words.k} should {bounds}")
         limit(k <= 1024, "k", "be at most 1024", k)
         expect_dtype("finished", finished, [torch.bool], "bool", Code.PARAM)
         if finished is not None and finished.shape != x.shape[:-1]:
-            text = self.words[3 if finished.dim() == x.dim() - 1 else 2]
+            text = words.finished_sizes if finished.dim() == x.dim() - 1 else words.finished_rank
             require(False, "finished", f"have shape {list(x.shape[:-1])}", finished.shape, upstream=text)
 
     def shapes(self) -> tuple[Tensor, ...]:
@@ -75,7 +81,7 @@ class GatingSoftmaxV2(GatingSoftmax):
     renorm: int | None  # take the softmax of the chosen logits only
     output_softmax: bool | None
 
-    words = (
+    words = _Words(
         "The x's shape",
         "The k's shape",
         "x.dim() should be 1 more than finished.dim().",

@@ -63,10 +63,8 @@ class Permute(FusedCall):
         limit(indices.numel() < most, "indices", f"have fewer than {most} elements", indices.shape)
 
     def shapes(self) -> tuple[Tensor, Tensor]:
-        tokens = self.tokens
-        return tokens.new_empty((self._rows(), tokens.shape[1])), tokens.new_empty(
-            self.indices.numel(), dtype=torch.int32
-        )
+        tokens, slots = self.tokens, self.indices.numel()
+        return tokens.new_empty((self._rows(), tokens.shape[1])), tokens.new_empty(slots, dtype=torch.int32)
 
     def compute(self) -> tuple[Tensor, Tensor]:
         experts, order = self.indices.flatten().sort(stable=True)
@@ -83,13 +81,8 @@ class Permute(FusedCall):
 
 def _check_slots(sorted_indices: Tensor, tokens: int, choices: int) -> None:
     limit_dtype("sorted_indices", sorted_indices, INDICES)
-    needed = f"have {choices} elements for each of {tokens} tokens"
-    require(
-        min(tokens, choices) >= 0 and sorted_indices.numel() == tokens * choices,
-        "sorted_indices",
-        needed,
-        sorted_indices.shape,
-    )
+    fits = min(tokens, choices) >= 0 and sorted_indices.numel() == tokens * choices
+    require(fits, "sorted_indices", f"have {choices} elements for each of {tokens} tokens", sorted_indices.shape)
 
 
 def _slots(sorted_indices: Tensor, tokens: int, choices: int, rows: int) -> Tensor:
@@ -269,9 +262,8 @@ class UnpermuteGrad(_Unpermuting):
 
     def shapes(self) -> tuple[Tensor, Tensor | None]:
         grad, probs, (rows, dtype) = self.grad_unpermuted_tokens, self.probs, self._rows_and_dtype()
-        return grad.new_empty((rows, grad.shape[1]), dtype=dtype), None if probs is None else probs.new_empty(
-            probs.shape
-        )
+        grad_probs = None if probs is None else probs.new_empty(probs.shape)
+        return grad.new_empty((rows, grad.shape[1]), dtype=dtype), grad_probs
 
     def compute(self) -> tuple[Tensor, Tensor | None]:
         grad, probs, (rows, dtype) = self.grad_unpermuted_tokens, self.probs, self._rows_and_dtype()

@@ -20,7 +20,8 @@ def _fp8_modes(*e5m2_modes: int) -> dict[int, DType]:
 _MXFP8, _POWER_OF_TWO_GROUPS, _FLOAT_GROUPS = _fp8_modes(2, 16), _fp8_modes(4, 14), _fp8_modes(11)
 _FLOORED_PEAK, _LEAST_PEAK = _fp8_modes(14, 16), 1e-4
 _GROUP = 128
-MODES = sorted((-1, 0, 1, 6, 7, 8, 9, 13, *_MXFP8, *_POWER_OF_TWO_GROUPS, *_FLOAT_GROUPS))
+_FP8_BLOCKS = _MXFP8 | _POWER_OF_TWO_GROUPS | _FLOAT_GROUPS
+MODES = sorted((NONE, STATIC, DYNAMIC, HIFLOAT8_CAST, HIFLOAT8_STATIC, HIFLOAT8_DYNAMIC, MXFP4, INT4, *_FP8_BLOCKS))
 
 
 def quantize(x: Tensor, mode: int, scale: Tensor | None, offset: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -39,7 +40,7 @@ def quantize(x: Tensor, mode: int, scale: Tensor | None, offset: Tensor | None) 
         return quantize_rows(x, DType.hifloat8)
     if mode == MXFP4:
         return mx.quantize(x, DType.float4_e2m1fn_x2)
-    if mode not in (DYNAMIC, INT4):
+    if mode in _FP8_BLOCKS:
         return _to_fp8_blocks(x, mode)
     smoothed = x if scale is None else x.float() * scale
     if mode == DYNAMIC:
@@ -49,7 +50,7 @@ def quantize(x: Tensor, mode: int, scale: Tensor | None, offset: Tensor | None) 
 
 
 def _to_fp8_blocks(x: Tensor, mode: int) -> tuple[Tensor, Tensor]:
-    kind = (_MXFP8 | _POWER_OF_TWO_GROUPS | _FLOAT_GROUPS)[mode]
+    kind = _FP8_BLOCKS[mode]
     blocks = split_blocks(x.float(), 1, mx.BLOCK if mode in _MXFP8 else _GROUP)
     peak = largest_magnitude(blocks)
     if mode in _MXFP8 and x.dtype is torch.float16:

@@ -143,12 +143,8 @@ class PermuteByMapGrad(FusedCall):
         return grad.new_empty((tokens, grad.shape[1])), probs
 
     def compute(self) -> tuple[Tensor, Tensor | None]:
-        grad, probs, indices, tokens = (
-            self.permuted_token_out_grad,
-            self.probs_grad,
-            self.sorted_indices,
-            self.tokens_num,
-        )
+        grad, probs = self.permuted_token_out_grad, self.probs_grad
+        indices, tokens = self.sorted_indices, self.tokens_num
         if self.drop_and_pad:
             router.require_within("sorted_indices", indices, 0, tokens)
             grad_tokens = router.add_to_tokens(grad, indices, tokens).to(grad.dtype)

@@ -34,7 +34,9 @@ MOST_EXPERTS = 10240
 # It never pads, and returns running totals and then all experts' counts, both as int32.
 _HAS_THE_SIMPLE_KERNEL = PerChip(False, INFERENCE_310P=True)
 _DTYPES = PerChip[tuple[torch.dtype, ...]]((*FLOATS, torch.int8), INFERENCE_310P=(torch.float16, torch.float32), A5=())
-_QUANT_MODES = PerChip([-1, 0, 1], INFERENCE_310P=[quant_modes.NONE], A5=quant_modes.MODES)
+_QUANT_MODES = PerChip(
+    [quant_modes.NONE, quant_modes.STATIC, quant_modes.DYNAMIC], INFERENCE_310P=[quant_modes.NONE], A5=quant_modes.MODES
+)
 
 
 class _Layout(NamedTuple):
@@ -219,9 +221,8 @@ class InitRoutingV2(FusedCall):
 
         tokens = by_row(tokens)
         if mode == quant_modes.DYNAMIC and scale is not None and len(scale) > 1:
-            codes, scales = quant_modes.quantize(
-                router.take(x, tokens), mode, router.take(scale, by_row(experts)), None
-            )
+            smooth = router.take(scale, by_row(experts))
+            codes, scales = quant_modes.quantize(router.take(x, tokens), mode, smooth, None)
         else:
             if mode != quant_modes.NONE:
                 x, scale = quant_modes.quantize(x, mode, scale, self.offset)

@@ -48,9 +48,8 @@ class DynamicDualLevelMxQuant(FusedCall):
         x, last = self.input, self.input.dim() - 1
         blocks = split_blocks(x, last, _COARSE_BLOCK)
         coarse = largest_magnitude(blocks) / LARGEST[_FP4]
-        codes, fine = Recipe(_FP4, self.round_mode).apply(
-            join_blocks(divide(blocks, coarse).to(x.dtype), last, x.shape[-1])
-        )
+        scaled = join_blocks(divide(blocks, coarse).to(x.dtype), last, x.shape[-1])
+        codes, fine = Recipe(_FP4, self.round_mode).apply(scaled)
         return codes, coarse.squeeze(-1), fine
 
 

@@ -166,9 +166,8 @@ class SwigluGroupQuant(_WeightedSwiglu):
 
     def compute(self) -> tuple[Tensor, Tensor, Tensor]:
         (codes, scales, origin), ends = self.shapes(), self.ends()
-        y = self.weighted(
-            activate(self.x.flatten(0, -2).float(), 1, True, 2 * (self.clamp_limit > 0), self.clamp_limit)
-        )
+        mode = 2 if self.clamp_limit > 0 else 0
+        y = self.weighted(activate(self.x.flatten(0, -2).float(), 1, True, mode, self.clamp_limit))
         if self.output_origin:
             origin.copy_(y.view(origin.shape))
         leave_unwritten(codes.flatten(0, -2)[ends[-1] :])
@@ -196,9 +195,8 @@ class SwigluGroupQuantBackward(_WeightedSwiglu):
 
     def shapes(self) -> tuple[Tensor, Tensor]:
         x, weight = self.x, self.weight
-        return x.new_empty(x.shape), x.new_empty(0, dtype=torch.float32) if weight is None else weight.new_empty(
-            weight.shape
-        )
+        dweight = x.new_empty(0, dtype=torch.float32) if weight is None else weight.new_empty(weight.shape)
+        return x.new_empty(x.shape), dweight
 
     def compute(self) -> tuple[Tensor, Tensor]:
         (dx, dweight), grad, used = self.shapes(), self.grad_y.flatten(0, -2).float(), self.ends()[-1]

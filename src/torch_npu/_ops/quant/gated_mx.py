@@ -95,13 +95,8 @@ class SwigluMxQuant(_GatedMx):
 
     def check(self) -> None:
         x, (dim, axis), mode, last = self.x, self.dims, self.swiglu_mode, self.x.dim() - 1
-        require(
-            mode in (0, 1),
-            "swiglu_mode",
-            "be 0 or 1",
-            mode,
-            upstream=f"swiglu_mode only support 0 or 1, but got {mode}",
-        )
+        text = f"swiglu_mode only support 0 or 1, but got {mode}"
+        require(mode in (0, 1), "swiglu_mode", "be 0 or 1", mode, upstream=text)
         check_clamped_glu(self.clamp_limit, self.glu_alpha, self.glu_bias)
         require_choice("group_mode", self.group_mode, (0, 1))
         require(x.shape[dim] % 2 == 0, "x", f"have an even size in dimension {dim}", x.shape)

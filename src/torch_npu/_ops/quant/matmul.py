@@ -178,12 +178,13 @@ class QuantMatmul(FusedCall):
             self.check_transposes(trailing=2)
             block_sizes(a, b, required("pertoken_scale", tokens), scale, groups)
         elif self.granularity == _FP4_GROUPS:
-            limit(self.run() == mx.BLOCK, "group_sizes", "have groups of 32 terms for an fp4 weight", self.run())
+            terms = self.group_terms()
+            limit(terms == mx.BLOCK, "group_sizes", "have groups of 32 terms for an fp4 weight", terms)
             require_shape("y_scale", self.y_scale, (1, n))
         else:
             if scale.dim() == 1 and scale.numel():
                 not_emulated(_W4A8_PER_CHANNEL)
-            self.run()
+            self.group_terms()
             require_shape("offset", self.offset, *([scale.shape] if a.kind is DType.int4 else [(n,), (1,)]))
             if a.kind is DType.int4 and HAS_PAGE_LIMITS.here:
                 limit(self.offset is not None, "offset", "be given with a 2-dimensional scale", None)
@@ -191,7 +192,7 @@ class QuantMatmul(FusedCall):
         if bias is not None:
             require(bias.is_floating_point(), "bias", "be a float with scales for groups", bias.dtype)
 
-    def run(self) -> int:
+    def group_terms(self) -> int:
         """How many terms share a row of `scale`."""
         (k, n), usual = self.operands[1].shape[-2:], mx.BLOCK if self.granularity == _FP4_GROUPS else 256
         require_rank("scale", self.scale, 2)
@@ -231,7 +232,8 @@ class QuantMatmul(FusedCall):
         elif self.granularity == _TILES:
             wide = by_blocks(a, b, required("pertoken_scale", self.pertoken_scale), self.scale, groups)
         elif self.granularity == _FP4_GROUPS:
-            wide = multiply(a.values(), b.values() * spread(decode_scale(self.scale), -2, self.run(), b.shape[-2]))
+            factor = spread(decode_scale(self.scale), -2, self.group_terms(), b.shape[-2])
+            wide = multiply(a.values(), b.values() * factor)
             wide = wide if self.y_scale is None else wide.mul_(decode_scale(self.y_scale))
         else:
             wide = self.by_int4_groups()
@@ -275,7 +277,7 @@ class QuantMatmul(FusedCall):
         return result
 
     def by_int4_groups(self) -> Tensor:
-        (a, b), size, factor = self.operands, self.run(), decode_scale(self.scale)
+        (a, b), size, factor = self.operands, self.group_terms(), decode_scale(self.scale)
         x1, weight = a.values(), b.values()
         if a.kind is DType.int4:
             wide = sum_over_groups(x1, weight, size, factor, b_offset=self.offset)

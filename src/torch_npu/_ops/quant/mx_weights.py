@@ -30,9 +30,8 @@ class AntiMxQuant(FusedCall):
 
     @cached_property
     def kinds(self) -> tuple[DType, DType]:
-        return resolve("src_type", self.src_type, DType.float4_e2m1fn_x2), resolve(
-            "dst_type", self.dst_type, DType.bfloat16
-        )
+        source = resolve("src_type", self.src_type, DType.float4_e2m1fn_x2)
+        return source, resolve("dst_type", self.dst_type, DType.bfloat16)
 
     def check(self) -> None:
         x, (source, target), axis = self.x, self.kinds, -1 if self.axis is None else self.axis
@@ -98,10 +97,8 @@ class WeightQuantPreprocess(FusedCall):
         return *turned, *(None if x is None else x.new_empty(x.shape) for x in (self.weight_offset, self.bias))
 
     def compute(self) -> tuple[Tensor | None, ...]:
-        results = self.shapes()
-        for result, source in zip(
-            results, (self.weight, self.weight_scale, self.weight_offset, self.bias), strict=True
-        ):
+        results, sources = self.shapes(), (self.weight, self.weight_scale, self.weight_offset, self.bias)
+        for result, source in zip(results, sources, strict=True):
             if result is not None and source is not None:
                 result.copy_(source)
         assert results[0] is not None

@@ -25,20 +25,11 @@ class QuantMatmulReduceSum(FusedCall):
 
     @cached_property
     def scales(self) -> tuple[Tensor, Tensor]:
-        x1, x2, rows, columns = (
-            self.x1,
-            self.x2,
-            required("x1_scale", self.x1_scale),
-            required("x2_scale", self.x2_scale),
-        )
+        x1, x2 = self.x1, self.x2
+        rows, columns = required("x1_scale", self.x1_scale), required("x2_scale", self.x2_scale)
         for name, tensor, rank in (("x1", x1, 3), ("x2", x2, 3), ("x1_scale", rows, 2), ("x2_scale", columns, 1)):
-            require(
-                tensor.dim() == rank,
-                name,
-                f"have {rank} dimensions",
-                tensor.shape,
-                upstream=f"{name} dim should be {rank}",
-            )
+            text = f"{name} dim should be {rank}"
+            require(tensor.dim() == rank, name, f"have {rank} dimensions", tensor.shape, upstream=text)
         for name, tensor, fits, text in (
             ("x2", x2, x1.shape[0] == x2.shape[0], "the first dim of x1 and x2 must be same"),
             ("x2", x2, x1.shape[2] == x2.shape[1], "the K dim of x1 and x2 must be same"),

@@ -79,12 +79,8 @@ class RotateQuant(FusedCall):
             limit_kind("dst_dtype", kind, (*FP8_KINDS, DType.float4_e2m1fn_x2), on_this_chip())
             limit_choice("the size of rotation", size, (32, 64, 128), on_this_chip())
             limit_rank("x", x, 7)
-            limit(
-                self.scale_alg == 2 or not self.dst_type_max,
-                "dst_type_max",
-                "be 0 unless scale_alg is 2",
-                self.dst_type_max,
-            )
+            largest = self.dst_type_max
+            limit(self.scale_alg == 2 or not largest, "dst_type_max", "be 0 unless scale_alg is 2", largest)
             return
         limit_kind("dst_dtype", kind, INT_KINDS, on_this_chip())
         limit(

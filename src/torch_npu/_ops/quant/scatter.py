@@ -86,10 +86,9 @@ class QuantScatter(FusedCall):
 
     def write_to(self, cache: Tensor) -> Tensor:
         offset = None if self.quant_zero_points is None else self.quant_zero_points.flatten()
-        codes = quantize(self.updates, self.quant_scales.flatten(), offset, self.kind, divide=True).movedim(
-            self.axis, 1
-        )
-        target, length = cache.movedim(self.axis, 1), codes.shape[1]
+        codes = quantize(self.updates, self.quant_scales.flatten(), offset, self.kind, divide=True)
+        codes, target = codes.movedim(self.axis, 1), cache.movedim(self.axis, 1)
+        length = codes.shape[1]
         places = self.indices.tolist() if self.indices.dim() == 2 else list(enumerate(self.indices.tolist()))
         for batch, start in places:
             fits = 0 <= batch < len(target) and 0 <= start <= target.shape[1] - length

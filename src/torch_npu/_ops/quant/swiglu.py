@@ -122,8 +122,9 @@ class DequantSwigluQuant(FusedCall):
                 limit_absent(f"with group_index {on_this_chip()}", bias=self.bias)
                 fits = x.shape[-1] % 128 == 0 and x.shape[-1] <= 2 * 10496
                 limit(fits, "x", "have halves of a multiple of 64, up to 10496, with group_index", x.shape)
-        if self.tables and not _READS_TARGET.here and not x.is_floating_point():
-            limit_dtype("bias", self.bias, [torch.int32])
+        _, bias, _, _ = self.tables  # which checks their shapes
+        if not _READS_TARGET.here and not x.is_floating_point():
+            limit_dtype("bias", bias, [torch.int32])
             limit(tokens is not None, "activation_scale", "be given for int32", None)
 
     def shapes(self) -> tuple[Tensor, Tensor]:
@@ -135,9 +136,8 @@ class DequantSwigluQuant(FusedCall):
         weight_scale, bias, scale, offset = (None if table is None else table[group] for table in self.tables)
         if bias is not None and not bias.is_floating_point():
             values, bias = values + bias, None
-        wide = (
-            values.float() * token_scale if weight_scale is None else (values.float() * weight_scale).mul_(token_scale)
-        )
+        wide = values.float()
+        wide = wide * token_scale if weight_scale is None else (wide * weight_scale).mul_(token_scale)
         wide = wide if bias is None else wide.add_(bias)
         mode, (kind, rounding, _) = 0 if self.drops_swiglu_mode else self.swiglu_mode, self.target
         y = activate(wide, dim, self.activate_left, mode, self.clamp_limit, self.glu_alpha, self.glu_bias)
