@@ -4,7 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.aten.databases import HALVES, gradients
+from tests.aten.databases import gradients
+from tests.tensors import HALVES
 from torch_npu._aten import cast_tables
 from torch_npu._aten.overloads import overloads_of
 from torch_npu._card import runtime
@@ -84,6 +85,19 @@ def test_half_precision_rounds_once(name, dtype):
     if name in EXACT_BOTH_WAYS:
         for actual, expected in zip(gradients(*ours), gradients(*wide), strict=True):
             assert_rounded_once(actual, expected, dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dim", [None, 0, 1])
+@pytest.mark.parametrize("counts", [4096, [4096], [4096, 0, 3]])
+def test_the_gradient_of_repeats_counts_them_all(counts, dim, dtype):
+    """Added one by one, ones stop at 256 in bfloat16 and at 2048 in float16."""
+    x, counts = torch.randn({None: (3,), 0: (3, 2), 1: (2, 3, 2)}[dim]).to(dtype), torch.tensor(counts)
+    ours = x.npu().requires_grad_()
+    repeated = ours.repeat_interleave(counts.npu(), dim)
+    repeated.sum().backward()
+    assert_rounded_once(repeated, x.repeat_interleave(counts, dim), dtype)
+    assert ours.grad.movedim(dim or 0, -1).cpu().eq(counts).all()
 
 
 NORMS = {
