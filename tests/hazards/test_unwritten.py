@@ -6,8 +6,7 @@ import torch
 
 import torch_npu
 from tests.hazards.checking import UNWRITTEN, checking, found_in, ready
-
-FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+from tests.tensors import FLOATS
 
 
 def padded(dtype=torch.float32):

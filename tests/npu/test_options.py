@@ -10,9 +10,6 @@ npu = torch.npu
 @pytest.fixture(autouse=True)
 def no_options_set(monkeypatch):
     monkeypatch.setattr(options, "_values", {})
-    yield
-    monkeypatch.undo()
-    options.update({})
 
 
 @pytest.mark.parametrize(
@@ -24,16 +21,6 @@ def test_formats_and_jit_depend_on_the_chip(chip, default, when_set):
         npu.config.allow_internal_format = True
         npu.set_compile_mode(jit_compile=True)
         assert (options.allow_internal_format(), not npu.is_jit_compile_false()) == (when_set, when_set)
-
-
-def test_listeners_see_each_change(monkeypatch):
-    monkeypatch.setattr(options, "_listeners", [])
-    monkeypatch.setattr(runtime, "_listeners", [])
-    seen = []
-    npu.init()
-    options.on_change(lambda: seen.append(options.jit_compile()))
-    npu.set_option({"jitCompile": "enable"})
-    assert seen == [False, True]
 
 
 def test_hf32():

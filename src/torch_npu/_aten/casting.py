@@ -11,7 +11,7 @@ from torch_npu._aten import undeclared_writes
 from torch_npu._aten.overloads import has_kernel, overloads_of
 from torch_npu._card.dtypes import FLOATS, HALF
 from torch_npu._core import native
-from torch_npu._core.dispatch import as_one_kernel, find_op, register_host_kernel, register_kernel
+from torch_npu._core.dispatch import argument_names, as_one_kernel, find_op, register_host_kernel, register_kernel
 
 _KEYS_THAT_SERVE_THE_CPU = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # In `Casts.results`: the dtype to which the arguments promote.
@@ -45,10 +45,6 @@ class _CastingKernel:
         return find_op(self._name)._schema.arguments
 
     @functools.cached_property
-    def _names(self) -> list[str]:
-        return [argument.name for argument in self._arguments]
-
-    @functools.cached_property
     def _outs(self) -> set[str]:
         return {argument.name for argument in self._arguments if argument.is_out}
 
@@ -58,8 +54,8 @@ class _CastingKernel:
         return {*declared, *undeclared_writes.of(self._name)}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        op = find_op(self._name)
-        given = dict(zip(self._names, args, strict=False), **kwargs)
+        op, names = find_op(self._name), argument_names(self._name)
+        given = dict(zip(names, args, strict=False), **kwargs)
         floats = self._floats_to_widen(given)
         cast = given | {name: self._widen(name, tensor) for name, tensor in self._not_left_to_kernel(floats).items()}
         if floats and given.get("dtype") is not None:
@@ -69,7 +65,7 @@ class _CastingKernel:
                 cast[name] = given[name].long()
 
         run = op.decompose if self._is_composite else op
-        results = run(*(cast[name] for name in self._names[: len(args)]), **{name: cast[name] for name in kwargs})
+        results = run(*(cast[name] for name in names[: len(args)]), **{name: cast[name] for name in kwargs})
 
         for name in self._written.intersection(given):
             if cast[name] is not given[name]:

@@ -20,6 +20,7 @@ from torch_npu._core.dispatch import register_host_kernel
 
 _E8M0 = torch.float8_e8m0fnu
 _BLOCK, _MX_BLOCK = 128, 32
+_KERNELS = {"_scaled_mm": "ScaledMm", "_scaled_grouped_mm": "ScaledGroupMm", "_scaled_grouped_mm_v2": "ScaledGroupMmV2"}
 
 
 def _check(condition: object, message: str, code: Code | None = Code.PARAM) -> None:
@@ -31,8 +32,7 @@ def _check(condition: object, message: str, code: Code | None = Code.PARAM) -> N
 def _limit(condition: object, message: str, code: Code | None = Code.TYPE, op: str = "_scaled_mm") -> None:
     """The card refuses this, but the product can be computed."""
     if not condition:
-        kernel = "ScaledMm" if op == "_scaled_mm" else "ScaledGroupMmV2" if op.endswith("v2") else "ScaledGroupMm"
-        findings.refuse(f"aten::{op}", refusal(message, code), source=in_kernel(kernel))
+        findings.refuse(f"aten::{op}", refusal(message, code), source=in_kernel(_KERNELS[op]))
 
 
 def _first(scales: list[Tensor], name: str) -> Tensor:

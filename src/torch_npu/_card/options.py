@@ -1,11 +1,10 @@
 """The options that a program sets while it runs, by upstream's names and with its string values."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from torch_npu._card import errors, runtime
 from torch_npu._card.per_chip import PerChip
-from torch_npu._core import native
 
 # The options registered in upstream's torch_npu/csrc/framework/interface/EnvVariables.cpp.
 _NAMES = """
@@ -20,7 +19,6 @@ _HAS_OLDER_KERNELS = PerChip(True, A5=False)
 _NEED_OLDER_KERNELS = {"jitCompile": "jit_compile", "ALLOW_INTERNAL_FORMAT": "allow_internal_format"}
 
 _values: dict[str, str] = {}
-_listeners: list[Callable[[], None]] = []
 
 
 def get(name: str) -> str | None:
@@ -30,21 +28,11 @@ def get(name: str) -> str | None:
 
 def update(values: Mapping[str, str]) -> None:
     """Sets all of `values`, or none of them if one is refused."""
-    accepted = {name: _vet(name, value) for name, value in values.items()}
-    _values.update(accepted)
-    if native.is_started():
-        for listener in _listeners:
-            listener()
+    _values.update({name: _vet(name, value) for name, value in values.items()})
 
 
 def switch(name: str, on: object) -> None:
     update({name: "enable" if on else "disable"})
-
-
-def on_change(listener: Callable[[], None]) -> Callable[[], None]:
-    """Runs `listener` once the chip, which decides the defaults, is known, and after each change from then on."""
-    _listeners.append(listener)
-    return runtime.on_start(listener)
 
 
 def allow_internal_format() -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from torch_npu._card.settings import LONE_RANK_VARIABLE, SettingError, parse_chip, read_settings, wants_dry_run
+from torch_npu._card.units import ceil_div
 from torch_npu._report.accepting import BaselineError, read_baseline
 from torch_npu._report.gather import Entry, Report, Verdict, gather
 from torch_npu._watch import hazards, journal
@@ -97,7 +98,7 @@ def _as_one_rank(args: argparse.Namespace, environment: dict[str, str]) -> dict[
         "LOCAL_RANK": rank % local,
         "LOCAL_WORLD_SIZE": local,
         "GROUP_RANK": rank // local,
-        "GROUP_WORLD_SIZE": -(-world // local),
+        "GROUP_WORLD_SIZE": ceil_div(world, local),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": 29500,  # never opened
         "TORCHELASTIC_RUN_ID": "dry-run",

@@ -13,7 +13,7 @@ from torch_npu.version import __version__
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """There are none."""
 
 
 def run(args: argparse.Namespace) -> int:

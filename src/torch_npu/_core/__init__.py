@@ -1,1 +1,1 @@
-"""The C++ core, its builder and its calls back into Python. It knows PyTorch, and nothing of any card."""
+"""The C++ core, its builder, and Python kernels for it. It knows PyTorch, and nothing of any card."""

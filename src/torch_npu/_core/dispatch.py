@@ -31,6 +31,11 @@ def find_op(name: str) -> torch._ops.OpOverload:
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
 
 
+@functools.cache
+def argument_names(name: str) -> tuple[str, ...]:
+    return tuple(argument.name for argument in find_op(name)._schema.arguments)
+
+
 def register_kernel(name: str, kernel: Callable[..., Any], key: str = "", *, above_autograd: bool = False) -> None:
     """`kernel` gets the npu tensors themselves, with no device check, and works through other ops.
 

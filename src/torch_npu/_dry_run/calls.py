@@ -11,7 +11,7 @@ from torch_npu._card import findings
 from torch_npu._card.dtypes import INDICES
 from torch_npu._card.settings import RulesMode
 from torch_npu._core import launch, native
-from torch_npu._core.dispatch import HOST, PYTHON_HOST_KEYS, call_with_all_arguments, find_op
+from torch_npu._core.dispatch import HOST, PYTHON_HOST_KEYS, argument_names, call_with_all_arguments, find_op
 from torch_npu._core.values import tensors_in
 from torch_npu._dry_run import bounds, notes, shapes, stand_ins
 from torch_npu._dry_run.shapes import Layout, NoShapes
@@ -52,10 +52,9 @@ def results(name: str, args: list[Any], is_detoured: bool, failure: str) -> list
         return []
     if name in _READS:
         return None if failure else [stand_ins.scalar(name, args[0])]
+    fused = _fused_ops(len(REGISTRY)).get(name)
     try:
-        made = (
-            _of_fused_op(op, args, given) if (op := _fused_ops().get(name)) else _of_op(name, args, given, is_detoured)
-        )
+        made = _of_fused_op(fused, args, given) if fused else _of_op(name, args, given, is_detoured)
     except NoShapes:
         if not failure and sum(tensor.nbytes for tensor in tensors_in(args)) > _MOST_COMPUTED:
             raise NotImplementedError(
@@ -107,7 +106,7 @@ def _resized(out: Tensor, layout: Layout) -> Tensor:
 
 def _of_fused_op(op: FusedOp, args: list[Any], given: dict[str, Any]) -> list[Any]:
     overload = find_op(op.kernel_name)
-    made = _as_list(overload, call_with_all_arguments(overload, args, op.without_values))
+    made = shapes.one_for_each_result(overload, call_with_all_arguments(overload, args, op.without_values))
     if op.needs_values:
         notes.unchecked(op.qualified_name, f"needs values to check: {op.needs_values}")
     made = [_new(result) for result in made]
@@ -121,15 +120,12 @@ def _of_fused_op(op: FusedOp, args: list[Any], given: dict[str, Any]) -> list[An
 def _route_narrow_tokens(op: torch._ops.OpOverload, args: list[Any], made: list[Any]) -> None:
     """Gives the integer results their true values, by routing tokens of a few zeros each."""
     tokens = args[0]
-    was = native.set_keeps_values(True)
     try:
-        narrow = [tokens.new_zeros(*tokens.shape[:-1], _ROUTED_WIDTH), *args[1:]]
-        with findings.using_mode(RulesMode.OFF):
+        with stand_ins.keeping_values(), findings.using_mode(RulesMode.OFF):
+            narrow = [tokens.new_zeros(*tokens.shape[:-1], _ROUTED_WIDTH), *args[1:]]
             routed = call_with_all_arguments(op, narrow, functools.partial(op.redispatch, PYTHON_HOST_KEYS))
     except (RuntimeError, ValueError, IndexError, NotImplementedError):
         return notes.assumed(op.name(), "gave zeros for its counts and row numbers")
-    finally:
-        native.set_keeps_values(was)
     for result, true in zip(tensors_in(made), tensors_in(routed), strict=False):
         if result.dtype in INDICES and result.shape == true.shape:
             result.copy_(true)
@@ -143,11 +139,6 @@ def _new(result: Any) -> Any:
     return list(map(_new, result)) if isinstance(result, list | tuple) else result
 
 
-def _as_list(op: torch._ops.OpOverload, results: Any) -> list[Any]:
-    count = len(op._schema.returns)
-    return [results] if count == 1 else list(results) if count else []
-
-
 def _layouts_in(values: Any) -> list[Layout]:
     if isinstance(values, Layout):
         return [values]
@@ -155,12 +146,7 @@ def _layouts_in(values: Any) -> list[Layout]:
 
 
 def _by_name(name: str, args: list[Any]) -> dict[str, Any]:
-    return dict(zip(_argument_names(name), args, strict=True))
-
-
-@functools.cache
-def _argument_names(name: str) -> list[str]:
-    return [argument.name for argument in find_op(name)._schema.arguments]
+    return dict(zip(argument_names(name), args, strict=True))
 
 
 @functools.cache
@@ -171,11 +157,7 @@ def _returned_arguments(name: str) -> list[torch._C.Argument | None]:
     return [written.get(frozenset(out.alias_info.before_set)) if out.alias_info else None for out in schema.returns]
 
 
-def _fused_ops() -> dict[str, FusedOp]:
-    return _by_kernel_name(len(REGISTRY))
-
-
 @functools.lru_cache(maxsize=1)
-def _by_kernel_name(count: int) -> dict[str, FusedOp]:
-    """`count` tells when a companion package has added ops."""
+def _fused_ops(count: int) -> dict[str, FusedOp]:
+    """By their kernels' names. `count` tells when a companion package has added ops."""
     return {op.kernel_name: op for op in REGISTRY.values()}

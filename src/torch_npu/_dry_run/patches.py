@@ -16,7 +16,7 @@ import wrapt
 
 from torch_npu._card.settings import is_lone_rank
 from torch_npu._core import native
-from torch_npu._dry_run import calls, checkpoints, links, lone_rank, notes
+from torch_npu._dry_run import calls, checkpoints, links, lone_rank, notes, stand_ins
 from torch_npu._hccl import communicator
 
 _OBJECT_COLLECTIVES = (
@@ -45,11 +45,8 @@ def _wrap(name: str, wrapper: Callable[..., Any], *modules: ModuleType) -> None:
 
 def _with_values(original: Callable[..., Any], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A pickled object travels as a tensor of bytes, which must arrive whatever its size."""
-    was = native.set_keeps_values(True)
-    try:
+    with stand_ins.keeping_values():
         return original(*args, **kwargs)
-    finally:
-        native.set_keeps_values(was)
 
 
 def _report_reads() -> None:

@@ -43,6 +43,11 @@ def of_results(name: str, args: list[Any], is_detoured: bool) -> tuple[Any, ...]
     return results
 
 
+def one_for_each_result(op: torch._ops.OpOverload, returned: Any) -> list[Any]:
+    count = len(op._schema.returns)
+    return [returned] if count == 1 else list(returned) if count else []
+
+
 class _Number(NamedTuple):
     """As keys, 1, 1.0 and True would be one."""
 
@@ -82,8 +87,7 @@ def _of_results(name: str, args: tuple[Any, ...], is_detoured: bool) -> tuple[An
             if not _wants_values(error):
                 raise
         else:
-            count = len(op._schema.returns)
-            return tuple(map(_described, [results] if count == 1 else results if count else []))
+            return tuple(map(_described, one_for_each_result(op, results)))
     return None
 
 

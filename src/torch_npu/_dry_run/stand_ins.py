@@ -1,9 +1,10 @@
 """Values for the small results of a call that was not computed: finite, valid as indices, and evenly spread."""
 
+import contextlib
 import functools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,6 +18,16 @@ _PICKS = re.compile(r"aten::(arg)?(max|min|sort)\b|aten::(topk|kthvalue|mode|(na
 _COUNTS = re.compile(r"aten::(sum|count_nonzero)\b")
 # So that nothing is nan, and everything is finite and equal.
 _TRUE = re.compile(r"aten::(all|eq|equal)\b")
+
+
+@contextlib.contextmanager
+def keeping_values() -> Iterator[None]:
+    """In this block, this thread's new tensors hold values whatever their size."""
+    outer = native.set_keeps_values(True)
+    try:
+        yield
+    finally:
+        native.set_keeps_values(outer)
 
 
 def fill(result: Tensor, op: str, arguments: Mapping[str, Any]) -> None:
@@ -46,11 +57,8 @@ def _scores(shape: torch.Size) -> Tensor:
     """
     width = shape[-1] if shape else 1
     rows = math.prod(shape) // width
-    was = native.set_keeps_values(True)
-    try:
+    with keeping_values():
         ramp = 1 - (torch.arange(rows + width, dtype=torch.int32) - 2 * width // 3) % width / (2 * width)
-    finally:
-        native.set_keeps_values(was)
     return ramp.as_strided((rows, width), (1, 1)).view(shape)
 
 

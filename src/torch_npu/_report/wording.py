@@ -1,4 +1,4 @@
-"""The words and figures that the terminal and the HTML report share."""
+"""The words and figures that the report's views share."""
 
 import os
 import re

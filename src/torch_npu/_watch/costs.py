@@ -3,7 +3,6 @@
 A lower bound rests on these counts, so whatever a kernel might skip is left out.
 """
 
-import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -59,7 +58,7 @@ def has_uncounted_products(op: str) -> bool:
 
 def flops(op: str, args: Sequence[Any], result_shape: Sequence[int]) -> tuple[float, int]:
     """The FLOPs of the call's products, and the width in bits that sets their rate."""
-    call = SimpleNamespace(**dict(zip(_argument_names(op), args, strict=True)), shape=result_shape)
+    call = SimpleNamespace(**dict(zip(dispatch.argument_names(op), args, strict=True)), shape=result_shape)
     # Beside int8, a type that is no wide float may hold packed 4-bit values.
     is_wide = args[0].is_floating_point() and args[0].itemsize > 1
     bits = 16 if is_wide else 8 if args[0].dtype is torch.int8 else 4
@@ -74,11 +73,6 @@ def _short_name(op: str) -> str:
 
 def _is_pointwise(op: str) -> bool:
     return torch.Tag.pointwise in dispatch.find_op(op).tags
-
-
-@functools.cache
-def _argument_names(op: str) -> list[str]:
-    return [argument.name for argument in dispatch.find_op(op)._schema.arguments]
 
 
 def _rows_times_matrix(rows: torch.Tensor, call: Any) -> int:

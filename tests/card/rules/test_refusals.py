@@ -394,7 +394,7 @@ def test_no_report_contradicts_what_upstream_documents_or_tests_today():
         for family, names, _ in upstream.rows(table):
             working[family] |= {getattr(torch, name) for name in names.split()}
     clashes = {
-        op: rule.when.dtypes & working[op.partition(".")[0].removesuffix("_")]
+        op: rule.when.dtypes & working[upstream.family_of(op)]
         for rule in dtypes.rules(runtime.chip())
         for op in rule.ops
     }

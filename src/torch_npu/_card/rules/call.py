@@ -77,4 +77,4 @@ class Call:
 
 @functools.cache
 def _positions(name: str) -> dict[str, int]:
-    return {argument.name: position for position, argument in enumerate(dispatch.find_op(name)._schema.arguments)}
+    return {argument: position for position, argument in enumerate(dispatch.argument_names(name))}

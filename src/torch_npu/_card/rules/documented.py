@@ -36,7 +36,7 @@ def _seen_to_work() -> dict[str, set[torch.dtype]]:
     found = defaultdict(set)
     for ops, _, _, listed, *_ in upstream.rows("reported.tsv"):
         for op in ops.split():
-            found[op.partition(".")[0].removesuffix("_")].update(cann.parse(listed))
+            found[upstream.family_of(op)].update(cann.parse(listed))
     for family, names, _ in itertools.chain(upstream.rows("tested.tsv"), upstream.rows("working.tsv")):
         found[family] |= _named(names)
     return found

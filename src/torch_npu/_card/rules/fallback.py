@@ -70,7 +70,7 @@ def _note_partial(call: Call) -> None:
 
 
 def _case_of(call: Call) -> _Case:
-    return _CASES[call.op.partition(".")[0].removesuffix("_")]
+    return _CASES[upstream.family_of(call.op)]
 
 
 def _is_no_plain_sum(call: Call) -> bool:

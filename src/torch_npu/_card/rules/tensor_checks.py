@@ -1,4 +1,4 @@
-"""Upstream's checks of tensors' ops, where its words are not the CPU's. Those that are stand in checks.tsv."""
+"""Upstream's checks of tensors' ops, where its words are not the CPU's. The others are rows of checks.tsv."""
 
 import math
 from collections.abc import Iterator

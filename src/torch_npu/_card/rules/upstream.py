@@ -54,6 +54,11 @@ def computing_ops() -> tuple[str, ...]:
     return tuple(op for op, kernel in kernels().items() if kernel.api or kernel.route is Route.ACLOP)
 
 
+def family_of(op: str) -> str:
+    """`add` for `add_.Tensor`."""
+    return op.partition(".")[0].removesuffix("_")
+
+
 def overloads(names: str) -> list[str]:
     """The card's kernels among `names`. `add` is every overload, in place too; `add.out` and `add.` are one each."""
     found = []
@@ -72,5 +77,5 @@ def rows(table: str) -> Iterator[list[str]]:
 def _families() -> dict[str, list[str]]:
     families = defaultdict(list)
     for op in kernels():
-        families[op.partition(".")[0].removesuffix("_")].append(op)
+        families[family_of(op)].append(op)
     return families
