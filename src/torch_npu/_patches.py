@@ -322,6 +322,7 @@ def _teach_dynamo_the_device(dynamo: Any) -> None:
     dynamo.trace_rules.clear_lru_cache()
     for function in tracing.CONSTANT_FUNCTIONS:
         dynamo.assume_constant_result(function)
+    tracing.hide_the_devices_python()
     inductor = torch._TorchCompileInductorWrapper.__call__
 
     def compile_graph(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:

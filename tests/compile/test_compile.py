@@ -92,6 +92,20 @@ def test_the_cards_rules_still_apply():
     assert torch.compile(lambda x: x.double() + 1, fullgraph=True)(torch.ones(2).npu()).dtype == torch.float32
 
 
+def test_kernels_and_rules_are_not_compiled_when_dynamo_runs_a_function_eagerly():
+    def function(x, counts):
+        for _ in range(1):
+            torch._dynamo.graph_break()  # inside a loop, so Dynamo gives up on the whole function
+        return torch_npu.npu_swiglu(x.repeat_interleave(counts, 0).log_softmax(1)).double()
+
+    graphs, inputs = [], (torch.randn(2, 8).half().npu().requires_grad_(), torch.tensor([2, 1]).npu())
+    frames = torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
+    result = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(*inputs)
+    assert torch.equal(result, function(*inputs))
+    assert not graphs and frames["total"] - before <= 2
+
+
 def test_cpu_graphs_still_go_to_inductor(monkeypatch):
     seen = []
     monkeypatch.setattr(torch._inductor.compile_fx, "compile_fx", lambda graph, *_, **__: seen.append(graph) or graph)

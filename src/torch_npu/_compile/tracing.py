@@ -1,9 +1,12 @@
 """What Dynamo needs to know to trace a program that uses `torch.npu`."""
 
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch._dynamo.device_interface import DeviceInterface
 from torch._dynamo.variables import TorchInGraphFunctionVariable
 
 from torch_npu import npu
+from torch_npu._core import dispatch
+from torch_npu._watch.callbacks import Callbacks
 
 # Their answers do not change under a running program, or are read once as they are for CUDA.
 CONSTANT_FUNCTIONS = (
@@ -15,6 +18,13 @@ CONSTANT_FUNCTIONS = (
     npu.is_bf16_supported,
 )
 IN_GRAPH_FUNCTIONS = {"torch_npu.npu.stream": TorchInGraphFunctionVariable}
+
+
+def hide_the_devices_python() -> None:
+    """Where Dynamo runs a function eagerly, it would compile the Python of our kernels and rules as the program's."""
+    callbacks = (getattr(Callbacks, name) for name in vars(Callbacks) if not name.startswith("_"))
+    for function in (dispatch.run_kernel, *callbacks):
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
 
 
 class NpuInterface(DeviceInterface):

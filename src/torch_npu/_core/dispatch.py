@@ -36,12 +36,19 @@ def argument_names(name: str) -> tuple[str, ...]:
     return tuple(argument.name for argument in find_op(name)._schema.arguments)
 
 
+def run_kernel(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Python kernels run beneath this frame, which Dynamo is told to leave alone with all that it calls."""
+    return kernel(*args, **kwargs)
+
+
 def register_kernel(name: str, kernel: Callable[..., Any], key: str = "", *, above_autograd: bool = False) -> None:
     """`kernel` gets the npu tensors themselves, with no device check, and works through other ops.
 
     above_autograd: those ops are differentiated, in place of this one.
     key: for another dispatch key than that of dense npu tensors.
     """
+    if kernel is not torch.library.fallthrough_kernel:  # PyTorch knows that one by its identity
+        kernel = functools.partial(run_kernel, kernel)
     library(name.partition("::")[0]).impl(name, kernel, key or WHOLE_KEY)
     if not key:
         native.route_as_whole(name, above_autograd)
@@ -58,7 +65,7 @@ def register_autograd_kernel(name: str, kernel: Callable[..., Any], key: str = _
 
         return kernel(below_autograd, *args, **kwargs)
 
-    library(op.namespace).impl(name, with_keys, key, with_keyset=True)
+    library(op.namespace).impl(name, functools.partial(run_kernel, with_keys), key, with_keyset=True)
 
 
 def register_host_kernel(
