@@ -99,11 +99,11 @@ def test_kernels_and_rules_are_not_compiled_when_dynamo_runs_a_function_eagerly(
         return torch_npu.npu_swiglu(x.repeat_interleave(counts, 0).log_softmax(1)).double()
 
     graphs, inputs = [], (torch.randn(2, 8).half().npu().requires_grad_(), torch.tensor([2, 1]).npu())
-    frames = torch._dynamo.utils.counters["frames"]
+    expected, frames = function(*inputs), torch._dynamo.utils.counters["frames"]
     before = frames["total"]
     result = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(*inputs)
-    assert torch.equal(result, function(*inputs))
-    assert not graphs and frames["total"] - before <= 2
+    assert torch.equal(result, expected)
+    assert (graphs, frames["total"] - before) == ([], 1)
 
 
 def test_cpu_graphs_still_go_to_inductor(monkeypatch):
