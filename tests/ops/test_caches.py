@@ -32,12 +32,3 @@ def test_paged_cache_load_sizes_its_results_from_the_lengths():
         assert key.flatten().tolist() == (-value).flatten().tolist() == [6, 7, 0, 2]
     with pytest.raises(RuntimeError, match="Invalid context_lens"):
         torch.ops.atb.npu_paged_cache_load(cache, cache, table, table.new_tensor([1, -1]))
-
-
-def test_the_workers_ops_are_refused_and_can_be_traced():
-    context = torch.zeros(8, dtype=torch.int8).npu()
-    with pytest.raises(NotImplementedError, match="raw addresses"):
-        torch_npu.ffn_worker_scheduler_(context)
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        rows, groups, *_ = torch_npu.npu_ffn_worker_batching(context, 5, [2, 3, 4, 16], token_dtype=2)
-    assert (rows.shape, rows.dtype, groups.shape) == ((24, 16), torch.int8, (5, 2))

@@ -90,3 +90,12 @@ def test_unpermuting_keeps_its_rows_for_backward_only_with_probs(has_probs):
         result = torch_npu.npu_moe_token_unpermute(rows, torch.arange(4).int().npu(), probs)
     result.sum().backward()
     assert (rows.shape in saved) == has_probs and rows.grad.eq(1).all()
+
+
+def test_the_workers_ops_are_refused_and_can_be_traced():
+    context = torch.zeros(8, dtype=torch.int8).npu()
+    with pytest.raises(NotImplementedError, match="raw addresses"):
+        torch_npu.ffn_worker_scheduler_(context)
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        rows, groups, *_ = torch_npu.npu_ffn_worker_batching(context, 5, [2, 3, 4, 16], token_dtype=2)
+    assert (rows.shape, rows.dtype, groups.shape) == ((24, 16), torch.int8, (5, 2))

@@ -13,8 +13,8 @@ from torch_npu._ops.attention.engine import attend_once
 from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, spans_of
 from torch_npu._ops.attention.paging import Pages, blocks_of_each, check_table
 from torch_npu._ops.attention.scoring import Scoring
-from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.checks import limit, limit_dtype, note, require, require_rank
+from torch_npu._ops.versions import VersionedCall
 
 Lengths = Tensor | Sequence[int]
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch_npu._card.errors import Code
 from torch_npu._ops.attention.layouts import require_heads, shape_in
 from torch_npu._ops.attention.sparse_modes import INT_MAX
-from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.checks import one_of, require
 from torch_npu._ops.quant.dtypes import BYTE_FLOAT_KINDS, FP4_KINDS, DType, kind_of, resolve, storage_dtype
+from torch_npu._ops.versions import VersionedCall
 
 _LAYOUTS = (
     *("BSH", "BSND", "BNSD", "TND", "NTD", "NSD", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD"),

@@ -11,10 +11,9 @@ from torch_npu._ops.attention.inference_parts import TREE_MASK, Masking, Part
 from torch_npu._ops.attention.layouts import length_of
 from torch_npu._ops.attention.paging import Pages, limit_contiguous
 from torch_npu._ops.attention.sparse_modes import INT_MAX, SparseMode, window_of
-from torch_npu._ops.checks import limit, limit_choice, limit_dtype, on_this_chip, refuse
+from torch_npu._ops.checks import HAS_PAGE_LIMITS, limit, limit_choice, limit_dtype, on_this_chip, refuse
 from torch_npu._ops.quant.dtypes import DType
 
-_HAS_DOCUMENTED_LIMITS = PerChip(True, A5=False)
 _NEEDS_CONTIGUOUS_KEYS = PerChip(False, A5=True)  # https://github.com/vllm-project/vllm-ascend/pull/11834
 _TAKES_BIAS_AND_INT8 = PerChip(True, INFERENCE_310P=False)
 # The most sequences, and the most tokens in each.
@@ -37,7 +36,7 @@ def limit_operands(call: InferenceCall, key: Stored, value: Stored, decoding: bo
     if _NEEDS_CONTIGUOUS_KEYS.here:
         limit_contiguous("key", call.key, call.block_table is not None)
         limit_contiguous("value", call.value, call.block_table is not None)
-    if not _HAS_DOCUMENTED_LIMITS.here:
+    if not HAS_PAGE_LIMITS.here:
         return
     limit(call.num_heads <= 256, call.name("num_heads"), "be at most 256", call.num_heads)
     limit(key.width <= 512, "query", "have a head size of at most 512", key.width)
@@ -178,7 +177,7 @@ def _limit_scaled_keys(call: InferenceCall, key: Stored, decoding: bool) -> None
 
 
 def limit_parts(call: InferenceCall, key: Stored, parts: list[Part], masking: Masking, decoding: bool) -> None:
-    if not _HAS_DOCUMENTED_LIMITS.here:
+    if not HAS_PAGE_LIMITS.here:
         return
     (batch, queries, width), keys = call.query_sizes, max(part.keys for part in parts)
     most, longest = (_LARGEST_DECODING if decoding else _LARGEST_PROMPTS).here

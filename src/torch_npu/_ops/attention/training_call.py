@@ -16,9 +16,9 @@ from torch_npu._ops.attention import sparse_modes
 from torch_npu._ops.attention.layouts import as_bnsd, checked_bnsd, length_of, require_3d_or_4d, spans_ending_at
 from torch_npu._ops.attention.scoring import EVERYTHING, Window
 from torch_npu._ops.attention.sparse_modes import INT_MAX, WHOLE_MASK_MODES, SparseMode
-from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.checks import broadcasts_to, limit, limit_dtype, require, require_choice, require_shape, running_op
 from torch_npu._ops.misc.bits import mask_bytes
+from torch_npu._ops.versions import VersionedCall
 
 _LAYOUTS = ("BSH", "SBH", "BNSD", "BSND", "TND")
 _COMPRESSED_PSE_ROWS = 1024

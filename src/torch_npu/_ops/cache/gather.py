@@ -8,10 +8,10 @@ from torch import Tensor
 from torch_npu._card.dtypes import INDICES
 from torch_npu._card.errors import aclnn_failure
 from torch_npu._core import dispatch
-from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.cache import pages
 from torch_npu._ops.checks import limit_dtype, refuse, require, require_rank, require_shape
 from torch_npu._ops.registry import fused
+from torch_npu._ops.versions import VersionedCall
 
 _LENGTHS = "no negative lengths or offsets"
 

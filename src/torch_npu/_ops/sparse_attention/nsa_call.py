@@ -8,8 +8,8 @@ from torch_npu._card.dtypes import HALF
 from torch_npu._card.errors import Code
 from torch_npu._ops.attention.layouts import require_heads, spans_ending_at
 from torch_npu._ops.attention.paging import Pages, check_table
-from torch_npu._ops.attention.versions import VersionedCall
 from torch_npu._ops.checks import limit, limit_dtype, one_of, require, require_rank, required
+from torch_npu._ops.versions import VersionedCall
 
 
 class NsaCall(VersionedCall):
