@@ -12,13 +12,13 @@ from unittest import mock
 import torch
 
 from benchmarks.harness import Ratio, peak_memory, time_ratio
-from torch_npu._watch import journal
+from torch_npu._watch import journaling
 
 
 @contextlib.contextmanager
 def _checking(hazards: bool) -> Iterator[None]:
     variables = mock.patch.dict(os.environ, NPU_EMU_HAZARDS=str(int(hazards)))
-    with variables, tempfile.TemporaryDirectory() as folder, journal.reporting_to(Path(folder)):
+    with variables, tempfile.TemporaryDirectory() as folder, journaling.reporting_to(Path(folder)):
         yield
 
 

@@ -55,7 +55,7 @@ def _choose_chip(name: str | None) -> None:
 
 class _PortingCheck:
     def __init__(self, config: pytest.Config) -> None:
-        from torch_npu._watch import journal
+        from torch_npu._watch import journaling
 
         folder = tempfile.TemporaryDirectory(prefix="npu-emu-check-", ignore_cleanup_errors=True)
         self._folder = Path(folder.name)
@@ -64,7 +64,7 @@ class _PortingCheck:
         self._recording = contextlib.ExitStack()
         hazards = {"NPU_EMU_HAZARDS": "0" if config.option.no_hazards else "1"}
         self._recording.enter_context(mock.patch.dict(os.environ, hazards))
-        self._recording.enter_context(journal.reporting_to(self._folder))
+        self._recording.enter_context(journaling.reporting_to(self._folder))
         config.add_cleanup(folder.cleanup)
         config.add_cleanup(self._recording.close)
 

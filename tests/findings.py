@@ -8,7 +8,7 @@ from unittest import mock
 
 from torch_npu._card import findings, runtime
 from torch_npu._report.gather import gather
-from torch_npu._watch import journal
+from torch_npu._watch import journaling
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def reporting():
     report = {}
     with tempfile.TemporaryDirectory() as folder:
         started = time.monotonic_ns()
-        with journal.reporting_to(Path(folder)):
+        with journaling.reporting_to(Path(folder)):
             yield report
         report.update(gather(Path(folder), ["python", "train.py"], runtime.chip().name, started, 0))
 

@@ -22,7 +22,7 @@ from torch_npu import _C, _ops, distributed, npu, utils
 from torch_npu._card import processes, runtime, settings
 from torch_npu._core import native
 from torch_npu._hccl import channel, group, kernels, registration, work
-from torch_npu._watch import hazards, journal, leftovers
+from torch_npu._watch import hazards, journaling, leftovers
 from torch_npu.multiprocessing.reductions import _reduce_npu_tensor
 from torch_npu.npu import _comm
 from torch_npu.utils._module import cast_weight
@@ -52,7 +52,7 @@ def apply() -> None:
         _start_dry_run()
     runtime.on_start(_start_dry_run)
     hazards.first_use_listeners.append(_see_reads_on_the_host)
-    journal.when_reporting(_notice_cuda_leftovers)
+    journaling.when_reporting(_notice_cuda_leftovers)
     runtime.when_started(_run_backward_on_the_calling_thread)
     runtime.when_started(processes.announce)
     # These modules take seconds to import, so their patches wait until the program does.

@@ -13,7 +13,7 @@ from tests.tensors import npu
 from torch_npu._cli.main import main
 from torch_npu._report import accepting, sarif, wording
 from torch_npu._report.gather import gather
-from torch_npu._watch import journal
+from torch_npu._watch import journaling
 
 START = "import torch\nx = torch.ones(2, dtype=torch.uint8, device='npu')\n"
 
@@ -26,7 +26,7 @@ def report_on(tmp_path, monkeypatch):
         script = Path(tempfile.mkdtemp(dir=tmp_path), "my train.py")
         script.write_text(START + code)
         started = time.monotonic_ns()
-        with journal.reporting_to(script.parent):
+        with journaling.reporting_to(script.parent):
             runpy.run_path(str(script))
         return gather(script.parent, ["python"], "Ascend910B3", started, 0, baseline=baseline)
 

@@ -4,7 +4,7 @@ import torch
 from tests.findings import found, reporting
 from tests.tensors import npu
 from torch_npu._card import runtime
-from torch_npu._watch import journal
+from torch_npu._watch import journaling
 
 
 @pytest.mark.parametrize(("device_type", "is_found"), [("cuda", True), ("npu", False)])
@@ -57,6 +57,6 @@ def test_a_call_that_needs_cuda_is_refused(call):
     with reporting() as report:
         with pytest.raises((RuntimeError, AssertionError)) as raised:
             call()
-        journal._current.record_stop(raised.value)
+        journaling._current.record_stop(raised.value)
     [entry] = found(report, "refused")
     assert entry["stopped"] and entry["fix"] and "lambda" in entry["code"] and not report["errors"]

@@ -18,7 +18,7 @@ from torch_npu._card.settings import LONE_RANK_VARIABLE, SettingError, parse_chi
 from torch_npu._card.units import ceil_div
 from torch_npu._report.accepting import BaselineError, read_baseline
 from torch_npu._report.gather import Entry, Report, Verdict, gather
-from torch_npu._watch import hazards, journal
+from torch_npu._watch import hazards, journaling
 
 _USAGE = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS]"
 _GRACE_SECONDS = 1
@@ -72,7 +72,9 @@ def _check(args: argparse.Namespace, command: list[str], soc: str | None) -> Rep
         print(f"npu-emu check: the baseline has no report for {chip}, so it accepts nothing there", file=sys.stderr)
     with tempfile.TemporaryDirectory(prefix="npu-emu-check-", ignore_cleanup_errors=True) as folder:
         started = time.monotonic_ns()
-        status, interrupted = _run_program([sys.executable, *command], environment | {journal.FOLDER_VARIABLE: folder})
+        status, interrupted = _run_program(
+            [sys.executable, *command], environment | {journaling.FOLDER_VARIABLE: folder}
+        )
         report = gather(Path(folder), ["python", *command], chip, started, status, interrupted, baseline)
     if args.world and report["dry_run"]:
         report["dry_run"].update(world=args.world, rank=args.rank or 0)

@@ -18,8 +18,13 @@ _last_sent: dict[tuple[torch.dtype, int], Tensor] = {}
 
 
 def _content(parts: Iterable[Tensor]) -> int:
-    kinds = (_HOLLOW if native.is_hollow(part) else int(not native.holds_values(part)) for part in parts)
-    return max(kinds, default=_VALUES)
+    return max(map(_content_of, parts), default=_VALUES)
+
+
+def _content_of(part: Tensor) -> int:
+    if native.is_hollow(part):
+        return _HOLLOW
+    return _VALUES if native.holds_values(part) else _STAND_INS
 
 
 def _mark(parts: Iterable[Tensor]) -> None:

@@ -112,6 +112,17 @@ def require_choice(argument: str, value: object, choices: Collection[object]) ->
         require(False, argument, f"be {one_of(choices)}", value)
 
 
+def wrapped_dim(argument: str, dim: int, rank: int) -> int:
+    rank = max(rank, 1)
+    require(-rank <= dim < rank, argument, f"be from {-rank} to {rank - 1}", dim)
+    return dim % rank
+
+
+def require_sizes(argument: str, sizes: Sequence[int], count: int | None = None, least: int = 0) -> None:
+    fits = count in (None, len(sizes)) and all(size >= least for size in sizes)
+    require(fits, argument, f"hold {'only' if count is None else count} sizes of {least} or more", sizes)
+
+
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     sizes = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size in (1, full) for size, full in sizes)

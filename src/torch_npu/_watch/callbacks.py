@@ -7,7 +7,7 @@ import torch
 from torch_npu._card import errors, findings, runtime
 from torch_npu._card.rules import watch
 from torch_npu._core import native, sizing
-from torch_npu._watch import capture, hazards, journal, waits
+from torch_npu._watch import capture, hazards, journaling, waits
 
 
 class Callbacks:
@@ -31,9 +31,9 @@ class Callbacks:
         try:
             watch.failed(name, args, error)
         except Exception as reworded:
-            journal.record_failure(name, args, reworded)
+            journaling.record_failure(name, args, reworded)
             raise
-        journal.record_failure(name, args, error)
+        journaling.record_failure(name, args, error)
 
     @staticmethod
     def stream_call(call: native.StreamCall, device: int, stream: int, event: int) -> None:
@@ -56,5 +56,5 @@ class Callbacks:
         )
 
 
-journal.join_report_in_progress()
+journaling.join_report_in_progress()
 runtime.on_start(hazards.follow_settings)

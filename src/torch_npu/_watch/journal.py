@@ -5,13 +5,11 @@ once, and the numbers that keep changing live in a mapped file beside it. The le
 large for that, and is written whole about once a second.
 """
 
-import atexit
 import contextlib
 import json
 import mmap
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +17,12 @@ from pathlib import Path
 
 import torch
 
-from torch_npu._card import errors, findings, places, rules, runtime
+from torch_npu._card import findings, places, runtime
 from torch_npu._card.findings import Finding, Kind
-from torch_npu._card.settings import MAX_DEVICES, RulesMode
+from torch_npu._card.settings import MAX_DEVICES
 from torch_npu._core import native
-from torch_npu._watch import entries, hazards, leftovers
+from torch_npu._watch import entries, leftovers
 from torch_npu._watch.ledger import Ledger
-
-# Names the folder of the report being made. Child processes inherit it.
-FOLDER_VARIABLE = "_NPU_EMU_REPORT_FOLDER"
 
 # The mapped file's 64-bit slots: when the process was last seen alive, each device's peak, each finding's count,
 # and in how many rounds it came.
@@ -132,7 +127,8 @@ class Journal:
                 where = {"file": place.line.file, "line": place.line.number}
                 self._append("error", details | where | {"rank": int(rank) if rank.isdecimal() else _group_rank()})
 
-    def watch_memory(self) -> None:
+    def watch_memory(self, at_exit: Callable[[], None]) -> None:
+        """`at_exit` is for a process that multiprocessing has forked, which skips atexit."""
         import multiprocessing.util
 
         if self._closed.is_set():
@@ -154,8 +150,7 @@ class Journal:
                 native.take_recent_peak(device)
             self._ledger = Ledger(len(self._window))
         threading.Thread(target=self._sample_until_closed, name="npu-emu memory", daemon=True).start()
-        # A process that multiprocessing has forked skips atexit.
-        multiprocessing.util.Finalize(None, _finish, exitpriority=0)
+        multiprocessing.util.Finalize(None, at_exit, exitpriority=0)
 
     def close(self) -> None:
         with self._lock:
@@ -233,86 +228,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _group_rank() -> int | None:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else None
-
-
-_current: Journal | None = None
-_awaiting_report: list[Callable[[], None]] = []
-
-
-def when_reporting(action: Callable[[], None]) -> None:
-    """For the changes to torch that only a report needs."""
-    if _current:
-        return action()
-    _awaiting_report.append(action)
-
-
-def _open(folder: Path | None) -> None:
-    global _current
-    _current = journal = Journal(folder) if folder else None
-    findings.observer = journal.record if journal else None
-    native.set_watching(native.Watching.WAITS, journal is not None)
-    errors.witness = journal.record_stop if journal else None
-    while journal and _awaiting_report:
-        _awaiting_report.pop()()
-    if journal and not native.in_bad_fork():
-        if native.is_started():
-            rules.install()
-            hazards.follow_settings()
-        runtime.when_started(journal.watch_memory, key=Journal)
-
-
-def record_failure(op: str, args: Sequence[object], error: BaseException) -> None:
-    """Unless the program has asked for the card's errors, in order to catch them."""
-    if _current and findings.mode() is RulesMode.WARN:
-        _current.record_failure(op, args, error, places.current())
-
-
-def _finish() -> None:
-    if _current:
-        _current.record_stop(getattr(sys, "last_value", None) or sys.exc_info()[1])
-        _current.close()
-
-
-def _open_inherited() -> None:
-    folder = os.environ.get(FOLDER_VARIABLE)
-    _open(Path(folder) if folder else None)
-
-
-def join_report_in_progress() -> None:
-    """Called at import. From here on, this process and its forks report to the folder that the environment names."""
-    os.register_at_fork(after_in_child=_open_inherited)
-    if not os.environ.get(FOLDER_VARIABLE):
-        return
-    _open_inherited()
-    atexit.register(_finish)
-    previous = threading.excepthook
-
-    def excepthook(args: threading.ExceptHookArgs) -> None:
-        if _current:
-            _current.record_stop(args.exc_value)
-        previous(args)
-
-    threading.excepthook = excepthook
-
-
-@contextlib.contextmanager
-def reporting_to(folder: Path) -> Iterator[None]:
-    """Reports on this process, and on the children that it starts, for the length of the block."""
-    outer = os.environ.get(FOLDER_VARIABLE)
-    if _current:
-        _current.close()
-    os.environ[FOLDER_VARIABLE] = str(folder)
-    _open_inherited()
-    try:
-        yield
-    finally:
-        if _current:
-            _current.close()
-        if outer:
-            os.environ[FOLDER_VARIABLE] = outer
-        else:
-            os.environ.pop(FOLDER_VARIABLE, None)
-        _open_inherited()
-        if native.is_started():
-            rules.install()
-            hazards.follow_settings()

@@ -10,10 +10,19 @@ from torch_npu._card.errors import Code
 from torch_npu._card.units import round_up
 from torch_npu._core import dispatch, native
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_choice, limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import (
+    limit,
+    limit_choice,
+    limit_dtype,
+    require,
+    require_rank,
+    require_shape,
+    require_sizes,
+    wrapped_dim,
+)
 from torch_npu._ops.misc.bits import mask_bytes, unpack_bits
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import copy_of, empty_like_each, require_sizes, wrapped_dim
+from torch_npu._ops.tensor.common import copy_of, empty_like_each
 from torch_npu._ops.tiles import tiles
 
 SOFTMAX_SIDES = (128, 256, 384, 512)

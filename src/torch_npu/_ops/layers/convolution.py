@@ -10,11 +10,11 @@ from torch import Tensor
 from torch_npu._card.dtypes import FLOATS, FP8, SCALE_WORDS
 from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit_dtype, not_emulated, one_of, require, require_rank, require_shape
+from torch_npu._ops.checks import limit_dtype, not_emulated, one_of, require, require_rank, require_shape, require_sizes
 from torch_npu._ops.quant.codec import decode_scale
 from torch_npu._ops.quant.dtypes import DType, resolve
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import require_sizes, store
+from torch_npu._ops.tensor.common import store
 
 _QUANT_RESULTS = PerChip(
     {DType.float16: torch.float16},

@@ -1,4 +1,4 @@
-"""What the older ops share."""
+"""The steps of computing that the older ops share."""
 
 from collections.abc import Callable, Sequence
 
@@ -21,17 +21,6 @@ def store(out: Tensor, result: Tensor) -> None:
     require_shape("out", out, result.shape)
     require(out.dtype == result.dtype, "out", f"have dtype {result.dtype}", out.dtype, Code.TYPE)
     out.copy_(result)
-
-
-def wrapped_dim(argument: str, dim: int, rank: int) -> int:
-    rank = max(rank, 1)
-    require(-rank <= dim < rank, argument, f"be from {-rank} to {rank - 1}", dim)
-    return dim % rank
-
-
-def require_sizes(argument: str, sizes: Sequence[int], count: int | None = None, least: int = 0) -> None:
-    fits = count in (None, len(sizes)) and all(size >= least for size in sizes)
-    require(fits, argument, f"hold {'only' if count is None else count} sizes of {least} or more", sizes)
 
 
 def wide(x: Tensor) -> Tensor:

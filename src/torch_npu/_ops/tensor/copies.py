@@ -8,9 +8,19 @@ from torch import Tensor
 from torch_npu._card.errors import Code
 from torch_npu._card.per_chip import PerChip
 from torch_npu._ops.call import FusedCall, leave_unwritten
-from torch_npu._ops.checks import broadcasts_to, limit, limit_rank, note, on_this_chip, require, require_shape
+from torch_npu._ops.checks import (
+    broadcasts_to,
+    limit,
+    limit_rank,
+    note,
+    on_this_chip,
+    require,
+    require_shape,
+    require_sizes,
+    wrapped_dim,
+)
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import copy_of, require_sizes, store, wrapped_dim
+from torch_npu._ops.tensor.common import copy_of, store
 
 # Elsewhere upstream sizes a slice from its begin, end and stride alone: no masks, no clipping, no negative indices.
 _SIZES_SLICES_AS_NUMPY = PerChip(False, A5=True)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import note, require, require_integers, require_shape
+from torch_npu._ops.checks import note, require, require_integers, require_shape, require_sizes, wrapped_dim
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import require_sizes, store, wrapped_dim
+from torch_npu._ops.tensor.common import store
 
 
 def _check_reduction(x: Tensor, dim: int) -> None:

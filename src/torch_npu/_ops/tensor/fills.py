@@ -8,9 +8,9 @@ from torch_npu._card.errors import Code
 from torch_npu._card.per_chip import PerChip
 from torch_npu._card.units import ceil_div
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import not_emulated, require, require_integers, require_rank
+from torch_npu._ops.checks import not_emulated, require, require_integers, require_rank, wrapped_dim
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import copy_of, wrapped_dim
+from torch_npu._ops.tensor.common import copy_of
 
 # Elsewhere the result is float32, with the classes last.
 _ONE_HOT_FOLLOWS_ITS_ARGUMENTS = PerChip(False, A5=True)

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch_npu._card.dtypes import ALL_FLOATS
 from torch_npu._card.errors import Code
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit_dtype, require, require_integers, require_shape
+from torch_npu._ops.checks import limit_dtype, require, require_integers, require_shape, wrapped_dim
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import gradients_of, wide, wrapped_dim
+from torch_npu._ops.tensor.common import gradients_of, wide
 
 
 @fused("npu_renorm_backward(Tensor grad, Tensor self, Scalar p, int dim, Scalar maxnorm) -> Tensor")

@@ -6,9 +6,8 @@ from torch import Tensor
 from torch_npu._card.errors import Code
 from torch_npu._core import dispatch, native
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape
+from torch_npu._ops.checks import limit_dtype, require, require_rank, require_shape, require_sizes
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import require_sizes
 from torch_npu._ops.vision.coders import centres, limit_narrow_integers
 from torch_npu._ops.vision.overlaps import require_boxes
 

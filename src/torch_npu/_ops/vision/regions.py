@@ -8,9 +8,16 @@ from torch import Tensor
 
 from torch_npu._card.dtypes import FLOATS
 from torch_npu._ops.call import FusedCall
-from torch_npu._ops.checks import limit, limit_dtype, require, require_choice, require_rank, require_shape
+from torch_npu._ops.checks import (
+    limit,
+    limit_dtype,
+    require,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_sizes,
+)
 from torch_npu._ops.registry import fused
-from torch_npu._ops.tensor.common import require_sizes
 
 # Of one region: its image, the rows and columns that it touches, and their weights for each bin.
 Window = tuple[int, slice, slice, Tensor, Tensor]
