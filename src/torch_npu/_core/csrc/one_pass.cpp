@@ -10,6 +10,16 @@ namespace {
 
 using c10::BFloat16;
 
+// Without FMA, so that every CPU gives the same bits. Clang cannot clone a template.
+template <class Formula, class... Input>
+#if defined(__x86_64__) && !defined(__clang__)
+[[gnu::target_clones("avx2", "default")]]
+#endif
+void compute_row(Formula formula, int64_t count, uint16_t* to, const Input*... from) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) to[i] = formula(from[i]...);
+}
+
 // The inputs broadcast to `out`, and have the types that `formula` takes.
 template <class... Input, class Formula, size_t... I>
 void compute_each(const Tensor& out, const std::array<Tensor, sizeof...(I)>& inputs, Formula formula, std::index_sequence<I...>) {
@@ -22,9 +32,7 @@ void compute_each(const Tensor& out, const std::array<Tensor, sizeof...(I)>& inp
     char* const to = data[0];
     const char* const from[] = {data[I + 1]...};
     if (steps[0] == sizeof(BFloat16) && ((steps[I + 1] == sizeof(Input)) && ...)) {
-#pragma omp simd
-      for (int64_t i = 0; i < count; ++i)
-        reinterpret_cast<uint16_t*>(to)[i] = formula(reinterpret_cast<const Input*>(from[I])[i]...);
+      compute_row(formula, count, reinterpret_cast<uint16_t*>(to), reinterpret_cast<const Input*>(from[I])...);
     } else {
       for (int64_t i = 0; i < count; ++i)
         *reinterpret_cast<uint16_t*>(to + i * steps[0]) =
