@@ -89,7 +89,7 @@ void install_hooks();
 at::Generator new_generator(DeviceIndex device);
 const at::Generator& default_generator(DeviceIndex device);
 // The seed and offset for one random op; moves the generator on.
-std::pair<uint64_t, uint64_t> draw(const at::Generator& generator, uint64_t increment = 12);
+std::pair<uint64_t, uint64_t> draw(const at::Generator& generator);
 at::Generator host_generator(uint64_t seed, uint64_t offset);
 
 // ---- twin.cpp

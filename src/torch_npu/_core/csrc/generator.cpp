@@ -87,13 +87,14 @@ const at::Generator& default_generator(DeviceIndex device) {
   return (*generators)[device];
 }
 
-std::pair<uint64_t, uint64_t> draw(const at::Generator& generator, uint64_t increment) {
+std::pair<uint64_t, uint64_t> draw(const at::Generator& generator) {
+  constexpr uint64_t kIncrement = 12;
   TORCH_CHECK(
       generator.device().type() == kNpu, "Expected a 'npu' device type for generator but found '",
       generator.device().type(), "'");
   auto* impl = generator.get<Generator>();
   std::lock_guard lock(impl->mutex_);
-  return {impl->state[0], std::exchange(impl->state[1], impl->state[1] + (increment + 3) / 4 * 4)};
+  return {impl->state[0], std::exchange(impl->state[1], impl->state[1] + kIncrement)};
 }
 
 at::Generator host_generator(uint64_t seed, uint64_t offset) {

@@ -207,7 +207,7 @@ void bind_tensors(py::module_& module) {
     dense_npu(tensor).storage().set_data_ptr_noswap({data, new c10::Storage(owner), release, owner.device()});
   });
   module.def("default_generator", [](DeviceIndex device) { return default_generator(usable_device(device)); });
-  module.def("draw", draw, "generator"_a, "increment"_a = 12);
+  module.def("draw", draw, "generator"_a);
   module.def("host_generator", host_generator);
 }
 
