@@ -2,6 +2,9 @@
 
 `generate` compares greedy tokens with the CPU's. `tune` trains LoRA adapters with Trainer, in float16 with gradient
 checkpointing, then resumes from the half-way checkpoint and compares the two runs.
+
+On a CPU without bfloat16 instructions, `npu` computes products and attention in float32. They round differently, so
+expect the bfloat16 tokens to differ there.
 """
 
 import argparse
