@@ -72,7 +72,7 @@ def install() -> None:
 def _kernel(name: str, key: str) -> Callable[..., Any]:
     op = dispatch.find_op(f"c10d::{name}")
     original = torch.library.get_kernel(op, key)
-    names = [argument.name for argument in op._schema.arguments]
+    names = dispatch.argument_names(f"c10d::{name}")
     position = names.index("process_group")
     method, *passed = _METHODS[name]
     returns_tensors = len(op._schema.returns) > 1

@@ -47,7 +47,9 @@ class Neighbours:
 
     def hang_up(self) -> None:
         """Ends the waits on both sides. A forked child must leave its parent's connections alone."""
-        for call in self.sockets.values() if os.getpid() == self._process else ():
+        if os.getpid() != self._process:
+            return
+        for call in self.sockets.values():
             with contextlib.suppress(OSError):  # closed meanwhile
                 call.shutdown(socket.SHUT_RDWR)
 
